@@ -49,13 +49,14 @@ setup(
     package_data={"gluon_seeded": ["py.typed"]},
     ext_modules=[kernels],
     cmdclass={"build_ext": BuildBesideTheSource},
-    # MXNet 1.9.1 cannot run on NumPy 2, and Python 3.13 has no NumPy 1.
-    python_requires=">=3.9,<3.13",
+    # MXNet 1.9.1 cannot run on NumPy 2, and Python 3.13 has no NumPy 1: it only reads files.
+    python_requires=">=3.9",
     install_requires=[
-        "mxnet==1.9.1",
+        'mxnet==1.9.1; python_version < "3.13"',
         'numpy>=1.23.5,<1.24; python_version < "3.12"',
-        'numpy>=1.26,<2; python_version >= "3.12"',
-        'setuptools; python_version >= "3.12"',  # MXNet imports distutils
+        'numpy>=1.26,<2; python_version == "3.12"',
+        'numpy; python_version >= "3.13"',
+        'setuptools; python_version == "3.12"',  # MXNet imports distutils
     ],
     extras_require={
         "demo": DEMO,

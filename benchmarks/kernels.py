@@ -11,6 +11,7 @@ import numpy as np
 from common import call, print_table, serve
 
 from gluon_seeded import kernels
+from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels.generator import NORMAL, UNIFORM
 from gluon_seeded.selection.start import scatter
 
@@ -26,8 +27,8 @@ def rate(work: float, function: Callable[[], object]) -> float:
 
 def measure() -> dict[str, float]:
     positions = scatter(0, N * N // 100, N * N)
-    uniform = kernels.Tensor(0, UNIFORM, 1, N, N, positions, np.ones(len(positions), np.float32))
-    normal = uniform._replace(kind=NORMAL)
+    uniform = Matrix(Seeded(UNIFORM, 0, 1), (N, N), positions, np.ones(len(positions), np.float32))
+    normal = uniform._replace(base=Seeded(NORMAL, 0, 1))
     source, target = np.ones((2, N, N), np.float32)
     rates = {
         "memcpy, G values/s (always one thread)": rate(N * N, partial(np.copyto, target, source))

@@ -1,4 +1,4 @@
-"""Bytes on the wire in data-parallel training, seeded against stock, and what a dead worker does.
+"""Bytes on the wire in data-parallel training, seeded against stock.
 
 A scheduler, a server and two workers run on 127.0.0.1. The count is the loopback interface's, from
 their start to their exit, so nothing else should be using it.
@@ -6,10 +6,8 @@ their start to their exit, so nothing else should be using it.
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +19,7 @@ from common import print_table, serve
 STEPS = 200
 
 
-def work(side: str, die: bool) -> None:
+def work(side: str) -> None:
     # In the scheduler and the server, importing MXNet serves until the workers are done.
     import gluon_seeded as gs
     from gluon_seeded.demo.training import lenet
@@ -35,17 +33,15 @@ def work(side: str, die: bool) -> None:
     net.initialize()
     kind = gs.Trainer if side == "seeded" else gluon.Trainer
     trainer = kind(net.collect_params(), "adam", kvstore=store)
-    for step in range(STEPS):
+    for _ in range(STEPS):
         with autograd.record():
             loss = net(nd.random.normal(shape=(50, 784))).square().sum()
         loss.backward()
         trainer.step(100)
         nd.waitall()
-        if die and store.rank == 1 and step == 10:
-            os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_cluster(side: str, die: bool, limit: float) -> list[int | None]:
+def run_cluster(side: str, limit: float) -> list[int | None]:
     """The exit status of each process, or None for one that was still running at the limit."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -59,7 +55,7 @@ def run_cluster(side: str, die: bool, limit: float) -> list[int | None]:
         "DMLC_NUM_WORKER": "2",
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, __file__, "--child", json.dumps([side, die])]
+    command = [sys.executable, __file__, "--child", json.dumps([side])]
     processes = [
         subprocess.Popen(command, env={**environment, "DMLC_ROLE": role}, stdout=subprocess.DEVNULL)
         for role in ("scheduler", "server", "worker", "worker")
@@ -80,15 +76,10 @@ def loopback_bytes() -> int:
 
 if __name__ == "__main__":
     serve(work)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kill-a-worker", action="store_true")
-    if parser.parse_args().kill_a_worker:
-        print("Scheduler, server and workers after 90 s:", run_cluster("seeded", True, 90))
-        sys.exit()
     sent = {}
     for name in ("stock", "seeded"):
         before = loopback_bytes()
-        if (statuses := run_cluster(name, False, 120)) != [0] * 4:
+        if (statuses := run_cluster(name, 120)) != [0] * 4:
             sys.exit(f"The {name} cluster failed: {statuses}")
         sent[name] = loopback_bytes() - before
     row = [*(f"{n / 1e6:.1f}" for n in sent.values()), f"{sent['stock'] / sent['seeded']:.1f}"]

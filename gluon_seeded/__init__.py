@@ -3,19 +3,36 @@
 weight = generate(seed, position) + delta      where delta is stored for a few positions only
 """
 
-# isort: off
-from . import _mx  # noqa: F401 (first: it lets MXNet import on Python 3.12)
+from __future__ import annotations
 
-# isort: on
-from . import nn, plot, rnn
-from .checkpoint import load_checkpoint, save_checkpoint
+from typing import TYPE_CHECKING, Any
+
 from .codec import CheckpointError
-from .conversion import convert, to_dense
 from .kernels import backend
-from .report import summary
+from .reader import read
 from .selection import DropBack, Fixed, Regrow, Selection, Swap, Tracked
-from .trainer import Trainer
-from .weight import SeededWeight, get_weight, regenerate
+
+try:
+    from . import _mx  # noqa: F401 (first: it lets MXNet import on Python 3.12)
+except Exception as error:  # a missing library, or NumPy 2, is no ImportError
+    _problem = error
+    if not TYPE_CHECKING:
+
+        def __getattr__(name: str) -> Any:
+            if name not in __all__:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            message = f"gluon_seeded.{name} needs MXNet 1.9.1, which failed to load: {_problem!r}"
+            raise ImportError(message) from _problem
+
+else:
+    from . import nn, plot, rnn
+    from .checkpoint import load_checkpoint, save_checkpoint
+    from .conversion import convert, to_dense
+    from .report import summary
+    from .trainer import Trainer
+    from .weight import SeededWeight, get_weight, regenerate
+
+    from . import _legacy  # noqa: F401  # isort: skip
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +51,7 @@ __all__ = [
     "load_checkpoint",
     "nn",
     "plot",
+    "read",
     "regenerate",
     "rnn",
     "save_checkpoint",

@@ -9,11 +9,15 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon
 
-from ._mx import arrays, blocks, graph
+from ._mx import arrays, blocks, graph, parameter
 from .codec import CheckpointError, container, record
 from .codec.errors import require
-from .trainer import Trainer, states
+from .core import Matrix
+from .core.matrix import fits
+from .interrupts import uninterrupted
+from .trainer import Trainer, saving, state_of
 from .weight import SeededWeight
+from .weight.settings import warn_of_other_budget
 
 
 def save_checkpoint(
@@ -34,16 +38,16 @@ def save_checkpoint(
     named = blocks.named_parameters(net)
     for param in dict.fromkeys(named.values()):
         if not isinstance(param, SeededWeight):
-            items[param] = {"dense": stored.add(blocks.saved_values(param).asnumpy())}
+            items[param] = {"dense": stored.add(parameter.saved_values(param).asnumpy())}
             continue
-        saved = param.slice.record()
+        saved = param.slice.read()
         try:
             items[param] = {"seeded": stored.add(record.encode(saved, dtype))}
         except ValueError as error:
             raise ValueError(f"Cannot save {param.name}: {error}") from None
     content = {"net": {name: items[param] for name, param in named.items()}}
     if trainer is not None:
-        content["trainer"] = states.describe(trainer, stored)
+        content["trainer"] = saving.describe(state_of(trainer), stored)
     container.write(path, content, stored)
 
 
@@ -59,15 +63,22 @@ def load_checkpoint(
     with container.reading(path) as (content, stored):
         require("net" in content, "it holds only a trainer's state; use trainer.load_states")
         incoming = _checked_values(blocks.named_parameters(net), content["net"], stored)
-        if trainer is not None:
-            restore_trainer = states.prepare(trainer, content.get("trainer"), stored, incoming)
+        restore_trainer = trainer and saving.prepare(
+            state_of(trainer), content.get("trainer"), stored, incoming
+        )
+    warn_of_other_budget([(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)])
+    _commit(incoming, restore_trainer)
+
+
+@uninterrupted
+def _commit(incoming: dict[gluon.Parameter, Matrix | np.ndarray], restore_trainer: Any) -> None:
     graph.settle()
     for param, values in incoming.items():
-        if isinstance(values, record.Record):
+        if isinstance(values, Matrix):
             param.restore(values)
         else:
-            blocks.load_values(param, arrays.flavoured(arrays.from_numpy(values, mx.cpu())))
-    if trainer is not None:
+            parameter.load_values(param, arrays.flavoured(arrays.from_numpy(values, mx.cpu())))
+    if restore_trainer:
         restore_trainer()
 
 
@@ -80,7 +91,7 @@ def _check_arguments(net: Any, trainer: Any) -> None:
 
 def _checked_values(
     named: dict[str, gluon.Parameter], saved: dict[str, Any], stored: container.Arrays
-) -> dict[gluon.Parameter, record.Record | np.ndarray]:
+) -> dict[gluon.Parameter, Matrix | np.ndarray]:
     other = "it is for another architecture"
     for name in named:
         require(name in saved, f"{other}: it has no '{name}'")
@@ -102,11 +113,11 @@ def _checked_values(
 
 def _checked(
     param: gluon.Parameter, item: dict[str, Any], stored: container.Arrays
-) -> record.Record | np.ndarray:
+) -> Matrix | np.ndarray:
     kind = "seeded" if isinstance(param, SeededWeight) else "dense"
     require(kind in item, f"it is {kind} in the net, but not in the file")
     array = stored.get(item[kind])
-    values: record.Record | np.ndarray = array
+    values: Matrix | np.ndarray = array
     if kind == "seeded":
         require(array.dtype == np.uint8 and array.ndim == 1, "it is not a seeded weight")
         values = record.decode(array.data)
@@ -116,8 +127,7 @@ def _checked(
         require(array.size, "it is empty")
     known = values.shape if param.shape is None else param.shape
     require(
-        len(known) == len(values.shape)
-        and all(n < 1 or n == m for n, m in zip(known, values.shape)),
+        fits(known, values.shape),
         f"its shape is {known} in the net, and {values.shape} in the file",
     )
     return values

@@ -23,7 +23,7 @@ def positions(weight: SeededWeight, ax: Axes | None = None, *, bins: int = 200) 
     """
     if bins < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
-    w = weight.slice.tensor
+    w = weight.slice.matrix
     height, width = min(bins, w.rows), min(bins, w.cols)
     areas = np.outer(_patch_sizes(w.rows, height), _patch_sizes(w.cols, width))
     counts = areas if w.positions is None else np.zeros_like(areas)

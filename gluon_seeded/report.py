@@ -116,14 +116,14 @@ def _row(name: str, weight: SeededWeight, trainer: Trainer | None) -> SeededRow:
             raise ValueError(f"summary: the shape of {weight.name} is deferred; run the net once")
         count = weight.settings.count(weight.name, weight.shape)
         return SeededRow(name, weight.shape, size, count, 0, 0, 0, 0, 4 * size)
-    stored, w = weight.slice, weight.slice.tensor
+    stored, w = weight.slice, weight.slice.matrix
     copies = len(stored.contexts) + len(stored.grads)
     state_bytes = 0 if trainer is None else trainer.state_bytes(weight)
     if trainer is not None and state_bytes:
         copies += optimizers.state_count(trainer.optimizer)
     return SeededRow(
         name,
-        stored.shape,
+        w.shape,
         size,
         len(stored),
         w.delta.nbytes,

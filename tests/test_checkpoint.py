@@ -24,6 +24,7 @@ from gluon_seeded.demo.training import lenet
 import mxnet as mx
 from mxnet import gluon, nd
 
+pytestmark = pytest.mark.filterwarnings("ignore:The file.s budget", "ignore:Training resumes")
 FIXTURES = Path(__file__).parent / "fixtures"
 FUZZ = settings(max_examples=int(os.environ.get("GLUON_SEEDED_FUZZ", 200)))
 RUNS = {
@@ -74,7 +75,8 @@ def test_resuming_in_a_new_process_is_exact(tmp_path):
         expected += [digest(train(net, trainer, range(5, 12)))] * 2
     output = run_script(
         """
-        import sys
+        import sys, warnings
+        warnings.filterwarnings('ignore', 'The file.s budget')
         from test_checkpoint import RUNS, build, digest
         for run in RUNS:
             path = f"{sys.argv[1]}/{run}"
@@ -321,12 +323,12 @@ def test_a_forged_header_loads_whole_or_not_at_all(target, at, value):
     extra=st.integers(-9, 9),
 )
 def test_a_forged_record_is_refused_or_sound(edits, extra):
-    body = bytearray(record.encode(mlp(budget=0.02, seed=1)[0].weight.slice.record())[:-4])
+    body = bytearray(record.encode(mlp(budget=0.02, seed=1)[0].weight.slice.read())[:-4])
     for at, byte in edits:
         body[at % len(body)] = byte
     body = body[:extra] if extra < 0 else body + b"\1" * (extra // 5)
     try:
-        _, w, _ = record.decode(bytes(body) + struct.pack("<I", zlib.crc32(body)))
+        w = record.decode(bytes(body) + struct.pack("<I", zlib.crc32(body)))
     except gs.CheckpointError:
         return
     assert len(w.positions) == len(w.delta) <= len(body)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_twins, noise, perturb, train
 from numpy.testing import assert_allclose
-from test_selection import assert_candidates
+from test_candidates import assert_candidates
 
 import gluon_seeded as gs
 

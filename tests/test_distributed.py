@@ -1,5 +1,6 @@
 """A scheduler, a server and two workers on 127.0.0.1."""
 
+import contextlib
 import socket
 
 import numpy as np
@@ -13,7 +14,7 @@ import mxnet as mx
 from mxnet import autograd, gluon, nd
 
 
-def build(seed, kvstore):
+def build(seed, kvstore, **more):
     mx.random.seed(seed)
     net = gluon.nn.Sequential()
     net.add(gs.nn.Embedding(60, 8, budget=0.2), gs.nn.Dense(300, "tanh", budget=0.2))
@@ -21,7 +22,13 @@ def build(seed, kvstore):
     net.initialize(mx.init.Xavier())
     options = {"learning_rate": 0.01, "momentum": 0.9}
     return net, gs.Trainer(
-        net.collect_params(), "sgd", options, kvstore, selection=gs.Regrow(3), clip_global_norm=50
+        net.collect_params(),
+        "sgd",
+        options,
+        kvstore,
+        selection=gs.Regrow(3),
+        clip_global_norm=50,
+        **more,
     )
 
 
@@ -56,16 +63,27 @@ WORKER = """
         fit(net, trainer, [0], part)
     except RuntimeError as error:
         print(error)
+
+    net, trainer = build(seed=0, kvstore=store)
+    other = gluon.nn.Dense(2, in_units=20)
+    other.initialize()
+    train(other, gluon.Trainer(other.collect_params(), "sgd", {}, store, None, False), 1)
+    before = values(fit(net, trainer, [0], part))
+    store.set_optimizer(mx.optimizer.SGD())  # as a stock Trainer does by default
+    try:
+        fit(net, trainer, [1], part)
+    except RuntimeError as error:
+        print(error, all(map(np.array_equal, values(net), before)))
 """
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("workers")
+@contextlib.contextmanager
+def cluster(source, *arguments):
+    """The two workers' processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cluster = {
+    settings = {
         "DMLC_PS_ROOT_URI": "127.0.0.1",
         "DMLC_NODE_HOST": "127.0.0.1",
         "DMLC_PS_ROOT_PORT": str(port),
@@ -74,13 +92,20 @@ def run(tmp_path_factory):
         "OMP_NUM_THREADS": "1",
     }
     roles = ["worker", "worker", "server", "scheduler"]
-    processes = [start_script(WORKER, folder, DMLC_ROLE=role, **cluster) for role in roles]
+    processes = [start_script(source, *arguments, DMLC_ROLE=role, **settings) for role in roles]
     try:
-        outputs = [finish(process, limit=90) for process in processes]
+        yield processes[:2]
     finally:
         for process in processes:
             process.kill()
-    return folder, outputs[:2]
+            process.communicate()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with cluster(WORKER, folder) as workers:
+        return folder, [finish(worker, limit=90) for worker in workers]
 
 
 def test_two_half_batches_match_one_whole(run):
@@ -100,3 +125,43 @@ def test_workers_stay_identical_through_reselection_and_resume(run):
 
 def test_workers_that_loaded_different_files_are_told(run):
     assert all("workers disagree" in output for output in run[1])
+
+
+def test_an_optimizer_on_the_server_is_noticed_in_time(run):
+    assert all("update_on_kvstore=False, and no compression_params. True" in out for out in run[1])
+
+
+def test_a_store_that_compresses_is_refused():
+    source = """
+        store = mx.kv.create("dist_sync")
+        store.set_gradient_compression({"type": "2bit", "threshold": 0.5})
+        try:
+            gs.Trainer(mlp().collect_params(), "sgd", kvstore=store)
+        except RuntimeError as error:
+            print(error)
+    """
+    with cluster(source) as workers:
+        assert all("compresses gradients" in finish(worker, limit=90) for worker in workers)
+
+
+def test_the_survivor_of_a_dead_worker_can_save_and_exit(tmp_path):
+    source = """
+        import os, sys
+        from test_distributed import build, fit
+        store = mx.kv.create("dist_sync")
+        net, trainer = build(seed=0, kvstore=store, timeout=5)
+        fit(net, trainer, range(2), slice(8))
+        gs.save_checkpoint(f"{sys.argv[1]}/before{store.rank}", net, trainer)
+        if store.rank:
+            os._exit(9)
+        for _ in range(2):
+            try:
+                fit(net, trainer, [2], slice(8))
+            except TimeoutError:
+                nd.waitall()
+                gs.save_checkpoint(f"{sys.argv[1]}/after", net, trainer)
+        sys.exit(3)
+    """
+    with cluster(source, tmp_path) as workers:
+        assert sorted(worker.wait(90) for worker in workers) == [3, 9]
+    assert (tmp_path / "after").read_bytes() == (tmp_path / "before0").read_bytes()

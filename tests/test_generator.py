@@ -8,13 +8,14 @@ import pytest
 from scipy import stats
 
 from gluon_seeded import kernels
+from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels.generator import CONSTANT, NORMAL, UNIFORM, derive_seed
 
 RANDOM = pytest.mark.parametrize("kind", [UNIFORM, NORMAL], ids=["uniform", "normal"])
 
 
 def untracked(seed, kind, rows, cols, scale=1.0):
-    return kernels.Tensor(seed, kind, scale, rows, cols, np.empty(0, "I"), np.empty(0, "f"))
+    return Matrix(Seeded(kind, seed, scale), (rows, cols), np.empty(0, "I"), np.empty(0, "f"))
 
 
 def matrix(seed, kind, rows, cols):

@@ -99,7 +99,7 @@ def test_dataloader_workers_fork_during_backward():
         features = np.random.rand(64, 512).astype("f")
 
         def with_kernels(x):
-            w = net[0].weight.slice.tensor
+            w = net[0].weight.slice.matrix
             gs.kernels.matmul(w, np.ones((512, 32), "f"))
             return x
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gluon_seeded import kernels
+from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels import generator, reference
 
 
@@ -23,7 +24,7 @@ def build(rows, cols, share, kind=generator.UNIFORM, dtype="I"):
     dense[positions] += delta
     stored = None if share == 1 else positions.astype(dtype)
     return (
-        kernels.Tensor(42, kind, 0.5, rows, cols, stored, delta),
+        Matrix(Seeded(kind, 42, 0.5), (rows, cols), stored, delta),
         dense.reshape(rows, cols),
         positions,
     )
@@ -84,7 +85,7 @@ def test_values_are_exact(loops, rows, cols, share, kind):
 def test_the_last_position_of_a_huge_tensor(loops, rows):
     size = rows * 2**16
     positions = np.array([0, size - 1], kernels.position_dtype(size))
-    w = kernels.Tensor(0, generator.CONSTANT, 0, rows, 2**16, positions, np.array([1, 2], "f"))
+    w = Matrix(Seeded.constant(0), (rows, 2**16), positions, np.array([1, 2], "f"))
     for last in (
         kernels.rows(w, slice(rows - 1, rows)),
         kernels.take_rows(w, np.array([rows - 1])),
@@ -130,7 +131,8 @@ def test_c_refuses_arguments_that_do_not_fit():
         lambda: native.matmul(w, x, y, 4, False),
         lambda: native.matmul(w._replace(delta=w.delta[1:]), x, y, 1, False),
         lambda: native.matmul(w._replace(positions=None), x, y, 1, False),
-        lambda: native.matmul(w._replace(rows=2**62), x, y, 1, False),
+        lambda: native.matmul(w._replace(shape=(2**62, 10)), x, y, 1, False),
+        lambda: native.matmul(w._replace(base=Seeded(9, 0, 1)), x, y, 1, False),
         lambda: native.fill(w, 55, np.empty(6, "f")),
         lambda: native.fill(w, -1, np.empty(6, "f")),
         lambda: native.take_rows(w, np.array([6]), np.empty((1, 10), "f")),
@@ -148,7 +150,7 @@ def test_c_refuses_arguments_that_do_not_fit():
 def test_c_stays_in_bounds_on_wild_positions(dtype):
     native = kernels.load("native")
     positions = np.random.default_rng(0).integers(-3000, 9000, 500).astype(dtype)
-    w = kernels.Tensor(1, 1, 1, 60, 50, positions, np.ones(500, "f"))
+    w = Matrix(Seeded(1, 1, 1), (60, 50), positions, np.ones(500, "f"))
     x, dy = noise(50, 20), noise(60, 20)
     for shape, call in [
         ((60, 20), lambda out: native.matmul(w, x, out, 1, False)),

@@ -1,5 +1,6 @@
 """What only a whole process shows: deadlocks, leaks, exit status and resident memory."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def test_a_loop_that_never_waits(engine):
         assert peak_mb() - settled < 2, peak_mb() - settled
         with autograd.record():
             loss, unused = net(x).sum(), net(x)
-        loss.backward()  # still in flight at exit
+        loss.backward()
     """,
         MXNET_ENGINE_TYPE=engine,
     )
@@ -35,8 +36,11 @@ def test_a_loop_that_never_waits(engine):
 
 def test_the_layers_under_the_naive_engine():
     tests = Path(__file__).parent
-    chosen = "test_dense or follow_grad_req or summed_gradient or regenerate"
-    files = [tests / f"test_{name}.py" for name in ("layers", "selection", "custom_blocks")]
+    chosen = "dense_emulation or test_dense or follow_grad_req or summed_gradient or regenerate"
+    files = [
+        tests / f"test_{name}.py"
+        for name in ("differential", "layers", "candidates", "custom_blocks")
+    ]
     run_script(
         "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))",
         *(*files, "-k", chosen, "-p", "no:cacheprovider"),
@@ -103,3 +107,72 @@ def test_regenerate_saves_memory():
         train(net, trainer, 3, features=2048)
         assert peak_mb() - base < 160, peak_mb() - base
     """)
+
+
+@ENGINES
+def test_nothing_hangs_in_or_after_backward(engine):
+    run_script(
+        """
+        import os, subprocess
+        net, x = mlp(sizes=(500, 500, 500), budget=0.1), noise(64, 500)
+        trainer = gs.Trainer(net.collect_params(), "sgd")
+        x.attach_grad()
+        for _ in range(3):
+            backward(net, 0, features=500)
+            subprocess.run(["true"], group=os.getgid())  # forks, and runs no at-fork hook
+
+        class Meddling(autograd.Function):
+            def forward(self, x):
+                return x * 1
+
+            def backward(self, dy):
+                for call in (net[0].weight.grad, net[0].weight.list_grad):
+                    try:
+                        call()
+                    except RuntimeError as error:
+                        assert "inside a backward" in str(error)
+                net[0].weight.delta.asnumpy(), net[0].weight.data().asnumpy()
+                return dy
+
+        class Recomputed(autograd.Function):
+            def forward(self, x):
+                return net(x)
+
+            def backward(self, dy):
+                again = x.copy()
+                again.attach_grad()
+                with autograd.record():
+                    y = net(again)
+                y.backward(dy)
+                return again.grad
+
+        found = []
+        for function in (net, lambda x: net(Meddling()(x)), Recomputed()):
+            net.collect_params().zero_grad()
+            with autograd.record():
+                y = function(x) * 1
+            y.backward()
+            found.append(nd.concat(x.grad[0], net[0].weight.grad(), dim=0))
+            assert_close(found[-1], found[0])
+    """,
+        MXNET_ENGINE_TYPE=engine,
+    )
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+def test_openmp_settings():
+    source = """
+        import os, threading
+        before = set(os.listdir("/proc/self/task"))
+        gs.kernels.transpose(np.ones((2000, 2000), "f"))
+        pool = set(os.listdir("/proc/self/task")) - before
+        mlp()(noise(2, 20))
+        cores = min((len(os.sched_getaffinity(int(task))) for task in pool), default=0)
+        print(gs.kernels.thread_count(), cores, threading.active_count())
+    """
+    cores = len(os.sched_getaffinity(0))
+    assert (
+        run_script(source, OMP_PROC_BIND="true", OMP_NUM_THREADS=str(cores)).split()[-3:-1]
+        == [str(cores)] * 2
+    )
+    assert run_script(source, OMP_NUM_THREADS="1").split()[-3:] == ["1", "0", "1"]

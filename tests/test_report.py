@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import mlp, train
+from helpers import mlp, train, weights
 from matplotlib.figure import Figure
 
 import gluon_seeded as gs
@@ -14,17 +14,17 @@ def test_byte_counts_are_those_of_the_real_arrays():
     net = mlp(budget=0.3)
     trainer = gs.Trainer(net.collect_params(), "adam", selection=gs.Regrow(2))
     report = gs.summary(train(net, trainer, 3), trainer)
-    arena = trainer._arena
+    arena, slices = trainer._state.arena, [weight.slice for weight in weights(net)]
 
     def total(field):
         return sum(getattr(row, field) for row in report.seeded)
 
-    assert total("delta_bytes") == arena._deltas.asnumpy().nbytes
-    assert total("gradient_bytes") == arena.grads[0].asnumpy().nbytes
+    assert total("delta_bytes") == sum(s.values.asnumpy().nbytes for s in slices)
+    assert total("gradient_bytes") == sum(s.grads[0].asnumpy().nbytes for s in slices)
     held = [array.asnumpy() for array in (*arena._states, arena._scratch)] + [arena._ages]
     assert total("optimizer_bytes") == sum(array.nbytes for array in held)
     assert total("position_bytes") == sum(
-        layer.weight.slice.tensor.positions.nbytes for layer in net
+        layer.weight.slice.matrix.positions.nbytes for layer in net
     )
     assert (report.stored_values, report.dense_values) == (494, 1509)
     assert report.stored_bytes == 494 * 4 + 435 * 4

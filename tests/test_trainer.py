@@ -51,71 +51,6 @@ def test_bare_arrays():
     assert_allclose(w.asnumpy(), [[1 - 0.8**10] * 2, [0, 0]], rtol=1e-6)
 
 
-@mx.optimizer.register
-class Lion(mx.optimizer.Optimizer):
-    """A user's optimizer, with a dict for its state, that does not start at zero."""
-
-    def create_state(self, index, weight):
-        return {"mean": nd.full(weight.shape, 0.25)}
-
-    def update(self, index, weight, grad, state):
-        self._update_count(index)
-        state["mean"][:] = 0.9 * state["mean"] + 0.1 * grad * self.rescale_grad
-        weight -= self._get_lr(index) * (state["mean"].tanh() + self._get_wd(index) * weight)
-
-
-OPTIMIZERS = [
-    *((name, {}) for name in ("sgd", "adam", "adamax", "nadam", "adagrad", "adadelta", "rmsprop")),
-    *((name, {}) for name in ("ftrl", "ftml", "signum", "dcasgd", "sgld", "lion")),
-    ("sgd", {"momentum": 0.9, "multi_precision": True}),
-    ("nag", {"momentum": 0.9}),
-    ("rmsprop", {"centered": True, "clip_weights": 0.3}),
-    ("adam", {"clip_gradient": 0.05}),
-]
-
-
-@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_full_budget_follows_the_stock_trainer(name, options):
-    seeded = mlp(budget=1.0)
-    stock = copy_into(mlp(gluon.nn), seeded)
-    for net, kind in ((seeded, gs.Trainer), (stock, gluon.Trainer)):
-        net[0].weight.lr_mult, net[1].weight.wd_mult = 0.5, 3
-        schedule = mx.lr_scheduler.FactorScheduler(3, 0.7, base_lr=0.01)
-        settings = {"learning_rate": 0.01, "wd": 0.02, "lr_scheduler": schedule, **options}
-        mx.random.seed(1)
-        if name == "sgld":  # its noise comes in the order of the sorted names
-            train(net, kind(list(net.collect_params().values()), name, settings), 8)
-        else:
-            train(net, kind(net.collect_params(), mx.optimizer.create(name, **settings)), 8)
-    for ours, theirs in zip(values(seeded), values(stock)):
-        assert_allclose(ours, theirs, atol=2e-5)
-
-
-@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_every_optimizer_trains_through_reselections(name, options):
-    net = mlp(budget=0.3)
-    settings = {"learning_rate": 1e-5 if name == "sgld" else 0.01, **options}
-    train(net, gs.Trainer(net.collect_params(), name, settings, selection=gs.Regrow(2)), 6)
-    assert sum(len(w.indices) for w in weights(net)) == 435 + 59
-    assert all(np.isfinite(array).all() for array in values(net))
-
-
-@pytest.mark.parametrize("name", ["lars", "lamb", "lbsgd", "groupadagrad"])
-def test_whole_layer_optimizers_are_refused(name):
-    with pytest.raises(ValueError, match=name):
-        gs.Trainer(mlp().collect_params(), name)
-
-
-def test_state_that_is_not_per_element_is_refused():
-    class Normed(Lion):
-        def create_state(self, index, weight):
-            return nd.zeros(1)
-
-    net = mlp(budget=0.3)
-    with pytest.raises(ValueError, match="Normed cannot run on slices"):
-        train(net, gs.Trainer(net.collect_params(), Normed()), 1)
-
-
 def test_fixed_positions_follow_a_masked_dense_run(backend):
     seeded = mlp(budget=0.2)
     stock = copy_into(mlp(gluon.nn), seeded)
@@ -155,6 +90,7 @@ def test_clip_global_norm_matches_the_stock_utility():
         trainer.update(16)
     for a, b in zip(weights(ours), weights(theirs)):
         assert_allclose(a.delta.asnumpy(), b.delta.asnumpy(), atol=1e-7)
+        assert a.delta.asnumpy().any()
 
 
 def with_layer_norm(ctx=None):
@@ -185,6 +121,7 @@ def test_half_batches_equal_a_whole_one(mode):
             net.collect_params().zero_grad()
     for a, b in zip(weights(whole), weights(halves)):
         assert_array_equal(a.indices, b.indices)
+        assert a.delta.abs().max() > 0.003
     for a, b in zip(values(whole), values(halves)):
         assert_close(a, b)
     assert_close(halves[1].gamma.data(contexts[1]), whole[1].gamma.data())
@@ -201,6 +138,7 @@ def test_reset_ctx_keeps_values_and_optimizer_state():
             train(net, trainer, 3)
     assert moved[0].weight.grad().ctx == mx.cpu(1)
     assert_same_values(moved, still)
+    assert moved[0].weight.delta.abs().max() > 0.004
     with pytest.raises(RuntimeError, match=r"not on cpu\(0\)"):
         moved(noise(2, 20))
 
@@ -291,19 +229,21 @@ def test_backward_after_the_slice_moved_is_an_error():
     assert all(np.isfinite(array).all() for array in values(train(net, trainer, 1)))
 
 
-def test_steady_state_allocates_no_delta_or_state_array():
+def test_steady_state_allocates_no_state_array():
     net = mlp(budget=0.3)
     trainer = gs.Trainer(net.collect_params(), "adam", selection=gs.Regrow(2))
 
     def addresses():
-        arena = trainer._arena
+        arena = trainer._state.arena
         first = arena.history(arena.members[net[0].weight])
-        return [a.ctypes.data for a in (net[0].weight.slice.tensor.delta, first.ages, *first.state)]
+        return [a.ctypes.data for a in (first.ages, *first.state)]
 
     train(net, trainer, 1)
     before = addresses()
+    positions = net[0].weight.indices
     train(net, trainer, 9)
     assert addresses() == before
+    assert set(net[0].weight.indices) != set(positions)
 
 
 @pytest.mark.parametrize(
@@ -317,6 +257,7 @@ def test_steady_state_allocates_no_delta_or_state_array():
         ({"selection": gs.Regrow}, "selection"),
         ({"clip_global_norm": 0}, "clip_global_norm"),
         ({"delta_decay": -1}, "delta_decay"),
+        ({"timeout": 0}, "timeout"),
     ],
 )
 def test_refused_options(options, message):
@@ -329,6 +270,7 @@ def test_a_local_kvstore_object_is_accepted():
     for net, store in zip(nets, (mx.kv.create("local"), None)):
         train(net, gs.Trainer(net.collect_params(), "sgd", kvstore=store), 2)
     assert_same_values(*nets)
+    assert nets[0][0].weight.delta.asnumpy().any()
 
 
 def test_the_wrong_trainer():
@@ -352,3 +294,35 @@ def test_a_gan_with_one_forward_pass():
             trainer.step(4)
     assert maker[0].weight.delta.abs().max() > 0.003
     assert all(np.isfinite(array).all() for array in values(maker) + values(judge))
+
+
+def test_an_assigned_rule_is_checked_and_takes_effect_at_once():
+    net = mlp(budget=0.3)
+    trainer, before = gs.Trainer(net.collect_params(), "adam"), net[0].weight.indices
+    for bad, error in ((gs.DropBack(), ValueError), (gs.Regrow, TypeError)):
+        with pytest.raises(error, match="Regrow"):
+            trainer.selection = bad
+    trainer.selection = gs.Regrow(1)
+    assert set(train(net, trainer, 1)[0].weight.indices) != set(before)
+
+
+def test_a_users_rule_says_what_it_accepts():
+    class Picky(gs.Fixed):
+        accepted_optimizers = ("Adam", "NAG")
+
+    assert gs.Trainer(mlp().collect_params(), "nag", selection=Picky()).optimizer
+    with pytest.raises(ValueError, match=r"Picky cannot run with SGD\. Use Adam or NAG"):
+        gs.Trainer(mlp().collect_params(), "sgd", selection=Picky())
+
+
+def test_a_subclass_can_override_the_stock_hooks():
+    class Tripling(gs.Trainer):
+        def _allreduce_grads(self):
+            for param in self._params:
+                param.list_grad()[0] *= 3
+
+    nets = mlp(budget=0.3, seed=1), mlp(budget=0.3, seed=1)
+    for net, kind, rate in zip(nets, (Tripling, gs.Trainer), (0.01, 0.03)):
+        train(net, kind(net.collect_params(), "sgd", {"learning_rate": rate}), 2)
+    assert_close(*(net[0].weight.delta * 100 for net in nets))
+    assert nets[0][0].weight.delta.abs().max() > 0.001

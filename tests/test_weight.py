@@ -294,3 +294,14 @@ def test_writing_to_a_held_delta_does_not_race_with_backward():
         loss.backward()
         grads.append(net[0].weight.grad().asnumpy())
     assert_array_equal(*grads)
+
+
+def test_an_initializer_that_overrides_call_reaches_every_full_weight():
+    class Sevens(init.Initializer):
+        def __call__(self, name, array):
+            array[:] = 7
+
+    layer = gs.nn.Dense(9, in_units=9, budget=0.5, weight_initializer="ones")
+    with pytest.warns(UserWarning, match=f"{layer.weight.name}.*Sevens"):
+        layer.initialize(Sevens())
+    assert [np.unique(array).tolist() for array in values(layer)] == [[1], [7]]

@@ -29,7 +29,6 @@ class _Memory:
     """An NDArray's buffer, which it keeps alive for as long as NumPy refers to it."""
 
     def __init__(self, array: nd.NDArray, shape: tuple[int, ...]) -> None:
-        # This call also turns MKLDNN's blocked layouts back into the plain one.
         address = ctypes.c_void_p()
         check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
         self.array = array
@@ -42,21 +41,21 @@ class _Memory:
 
 
 def view(array: nd.NDArray) -> np.ndarray:
-    """A host array's own memory. The caller knows that no operator is using it."""
+    """The memory of a host array that we made, and that no operator is using.
+
+    Never a user's array: a view undoes MKLDNN's layout in place, under operators that need it.
+    """
     shape = array.shape
     return np.empty(shape, array.dtype) if 0 in shape else np.asarray(_Memory(array, shape))
 
 
 def read(array: nd.NDArray) -> np.ndarray:
-    """An array's finished values, on any device. Do not write to the result."""
-    if not is_host(array.ctx) or array.stype != "default":
-        return array.asnumpy()
-    array.wait_to_read()
-    return view(array)
+    """A copy of any array's finished values, which leaves the array as it is."""
+    return array.asnumpy()
 
 
 def writable(array: nd.NDArray) -> np.ndarray:
-    """A host array's own memory, once every operator queued on it has finished."""
+    """`view`, once every operator queued on the array has finished."""
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
     return view(array)
 
@@ -104,40 +103,17 @@ def set_fresh(variable: nd.NDArray, fresh: bool) -> None:
     variable._fresh_grad = fresh
 
 
-class ReadOnly:
-    """Refuses writes, which NDArray's own `writable` flag only does for some operators."""
-
-    __slots__ = ()
-
-    def _refuse(self, *_: Any) -> None:
-        raise ValueError(
-            "data() of a seeded weight is a copy, so writing to it would change nothing. Write "
-            "to `weight.delta`, or call `set_data` on a weight that is tracked in full."
-        )
-
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __imod__ = _refuse
-
-    @property
-    def grad(self) -> None:
-        raise ValueError(
-            "data() of a seeded weight is a copy, and has no gradient. Use `weight.grad()`, or "
-            "gs.Trainer's clip_global_norm to clip."
-        )
-
-    def detach(self) -> nd.NDArray:
-        return read_only(nd.NDArray.detach(self))
-
-
-class WeightCopy(ReadOnly, nd.NDArray):
-    __slots__ = ()
-
-
-class NumpyWeightCopy(ReadOnly, mx.np.ndarray):
-    __slots__ = ()
-
-
-def read_only(array: nd.NDArray) -> nd.NDArray:
-    """The same array, in the user's flavour, refusing writes."""
+def new_handle(array: nd.NDArray) -> ctypes.c_void_p:
+    """Another handle on the same memory, and on the same place in autograd's graph."""
     handle = ctypes.c_void_p()
     check_call(_LIB.MXShallowCopyNDArray(array.handle, ctypes.byref(handle)))
-    return (NumpyWeightCopy if mx.is_np_array() else WeightCopy)(handle, writable=False)
+    return handle
+
+
+def alias(array: nd.NDArray, held: nd.NDArray | None = None) -> nd.NDArray:
+    """Another object for the same array, in the user's flavour. That is `held`, if it is given."""
+    fresh = (mx.np.ndarray if mx.is_np_array() else nd.NDArray)(new_handle(array))
+    if held is None:
+        return fresh
+    held.handle, fresh.handle = fresh.handle, held.handle
+    return held

@@ -1,16 +1,16 @@
-"""Surgery on Blocks, and the places where Gluon offers no hook."""
+"""Surgery on Blocks."""
 
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any
 
-import mxnet as mx
 from mxnet import gluon
 from mxnet.gluon import Block, Parameter, ParameterDict
+
+from .layers import persists
+from .parameter import Virtual
 
 
 def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
@@ -26,7 +26,7 @@ def own_parameters(block: Block) -> dict[str, Parameter]:
 
 
 def named_parameters(net: Block) -> dict[str, Parameter]:
-    """Parameters by structural name. A shared one appears under each of its names.
+    """The Parameters that are saved, by structural name. A shared one is under each of its names.
 
     This includes those that are in `params` but are no attribute, which `save_parameters` omits.
     """
@@ -34,19 +34,28 @@ def named_parameters(net: Block) -> dict[str, Parameter]:
     known = set(named.values())
     for path, block in walk(net):
         for name, param in block.params.items():
-            if param not in known and getattr(param, "persistent", True):
+            if param not in known and persists(param):
                 named[f"{path}.{name.removeprefix(block.params.prefix)}".lstrip(".")] = param
     return named
 
 
 def first_names(net: Block) -> dict[Parameter, str]:
-    """Each distinct Parameter, saved or not, with the first of its structural names."""
+    """Each distinct Parameter, saved or not, with the first path of attributes that leads to it."""
     names: dict[Parameter, str] = {}
     for path, block in walk(net):
         attributes = {param: name for name, param in block._reg_params.items()}
         for param in [*attributes, *block.params.values()]:
             names.setdefault(param, f"{path}.{attributes.get(param, param.name)}".lstrip("."))
     return names
+
+
+def is_seeded(net: Block) -> bool:
+    """Whether any weight of a net is seeded."""
+    return any(
+        isinstance(param, Virtual)
+        for _, block in walk(net)
+        for param in (*block._reg_params.values(), *block.params.values())
+    )
 
 
 def find(params: ParameterDict, name: str) -> Parameter | None:
@@ -93,60 +102,3 @@ def deactivate(net: Block) -> None:
         if isinstance(block, gluon.HybridBlock):
             block._active = False
             block._clear_cached_op()
-
-
-def is_unwatched_relu(block: Block | None) -> bool:
-    """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
-    if block is None or type(block) is not gluon.nn.Activation:
-        return False
-    return block._act_type == "relu" and not (block._forward_hooks or block._forward_pre_hooks)
-
-
-def is_initialized(param: Parameter) -> bool:
-    """Whether an ordinary Parameter holds values, or has been given some to hold."""
-    return param._data is not None or bool(
-        param._deferred_init and param._deferred_init[3] is not None
-    )
-
-
-def pending_initialization(param: Parameter) -> tuple[Any, list[mx.Context], Any] | None:
-    """The arguments of an `initialize` call that is waiting for the Parameter's shape."""
-    return getattr(param, "_deferred_init", ())[:3] or None
-
-
-def is_sparse(param: Parameter) -> bool:
-    return param._stype != "default"
-
-
-def has_sparse_gradient(param: Parameter) -> bool:
-    return param._grad_stype != "default"
-
-
-def load_values(param: Parameter, values: mx.nd.NDArray, ctx: Any = None) -> None:
-    """Give a Parameter values, whether or not it is initialized."""
-    param._load_init(values, ctx)
-
-
-def saved_values(param: Parameter) -> mx.nd.NDArray:
-    """What `save_parameters` would store: the mean over the contexts."""
-    return param._reduce()
-
-
-def _gluon_callers(function: str) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals is vars(gluon.block):
-            yield frame
-        frame = frame.f_back
-
-
-def inside(function: str) -> bool:
-    """Whether the function of this name in `gluon.block` is among our callers."""
-    return any(_gluon_callers(function))
-
-
-def undo_hybridize() -> None:
-    """Deactivate the ancestors that `hybridize()` activated on its way down to the caller."""
-    for frame in _gluon_callers("hybridize"):
-        if isinstance(frame.f_locals["self"], gluon.HybridBlock):
-            frame.f_locals["self"]._active = False

@@ -3,41 +3,56 @@
 This stands in for `autograd.Function`, on the same C call. That class gives no gradient to inputs
 that follow one which needs none, ignores `grad_req="add"`, and sits in a reference cycle.
 
-Backward runs on a worker thread, after `loss.backward()` has returned. It must not wait for any
-array that the user's thread can queue a write to, or `backward(); step()` deadlocks; so nodes keep
-NumPy copies of what they need, and whoever changes a weight calls `settle` first.
+MXNet runs a node's backward on a worker thread, and `loss.backward()` does not wait for it. An
+update or a `fork()` that followed could race with the node's Python, or deadlock. So while any of
+our nodes is alive, backward passes take turns, and return only when they have ended.
 """
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import itertools
 import os
+import threading
 from collections.abc import Sequence
-from typing import Any, Callable, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
 
-from mxnet import nd
+from mxnet import autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, c_handle_array, check_call
 
+from ..interrupts import uninterrupted
 from . import arrays
 
 Gradients = Sequence[Optional[np.ndarray]]
 Backward = Callable[[Sequence[np.ndarray], Gradients], None]
 """Takes the outputs' gradients, and fills those of the inputs. None marks one that nobody wants."""
 
+
+class Sweep(NamedTuple):
+    """One backward pass."""
+
+    number: int
+    fills_gradients: bool
+    """False for `autograd.grad`, which returns its results."""
+
+
 _NULL, _ADD = 0, 3
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int)
 _nodes: dict[int, _Node] = {}
-_keys = itertools.count(1)
+_keys, _numbers = itertools.count(1), itertools.count(1)
 _failures: list[BaseException] = []
+_turn = threading.RLock()
+_sweep = Sweep(0, True)
+_sweep_thread: int | None = None
+_collect_at = 0
 
 
 def record(inputs: Sequence[nd.NDArray], outputs: Sequence[nd.NDArray], backward: Backward) -> None:
     """Tell autograd, which must be recording, that `outputs` came from `inputs`."""
-    _sweep()
+    if len(_nodes) >= _collect_at:
+        _collect()
     key = next(_keys)
     node = _nodes[key] = _Node(key, backward)
     check_call(
@@ -51,10 +66,59 @@ def record(inputs: Sequence[nd.NDArray], outputs: Sequence[nd.NDArray], backward
     )
 
 
+def current_sweep() -> Sweep:
+    """For a node's backward: the pass that runs it."""
+    return _sweep
+
+
 def settle() -> None:
-    """Wait for every backward in flight, and raise what went wrong in one."""
-    nd.waitall()
-    _sweep()
+    """Wait for all that is queued, and raise what went wrong in a backward."""
+    if not _in_a_callback():
+        nd.waitall()
+    elif _sweep_thread is not None:
+        raise RuntimeError(
+            "A seeded weight's gradient cannot be used from inside a backward pass, which may have "
+            "yet to write it. Wait until backward() has returned."
+        )
+    if _failures:
+        failure = _failures[0]
+        _failures.clear()
+        raise failure
+
+
+def _in_a_callback() -> bool:
+    """Whether this may be the engine's thread, in a user's Function or CustomOp: it cannot wait."""
+    return isinstance(threading.current_thread(), threading._DummyThread) and bool(
+        autograd.Function._registry.ref_holder or operator._registry.ref_holder
+    )
+
+
+_stock_backward = _LIB.MXAutogradBackwardEx
+
+
+def _backward(*arguments: Any) -> int:
+    """The C call under `NDArray.backward`, `autograd.backward` and `autograd.grad`."""
+    # A pass may start another, in a callback. NaiveEngine runs those on the caller's thread.
+    if not _nodes or _in_a_callback() or _sweep_thread == threading.get_ident():
+        return _stock_backward(*arguments)
+    return _backward_and_wait(arguments)
+
+
+@uninterrupted
+def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
+    global _sweep, _sweep_thread
+    with _turn:
+        _sweep, _sweep_thread = Sweep(next(_numbers), not arguments[3]), threading.get_ident()
+        try:
+            check_call(_stock_backward(*arguments))
+            settle()
+        finally:
+            _sweep_thread = None
+    _collect()
+    return 0
+
+
+_LIB.MXAutogradBackwardEx = _backward
 
 
 class _Node:
@@ -65,14 +129,13 @@ class _Node:
         self.callbacks = MXCallbackList(2, _CALLBACKS, self.contexts)
 
 
-def _sweep() -> None:
+def _collect() -> None:
+    """Free the released nodes. Doing so ever more rarely keeps a long recording linear."""
+    global _collect_at
     for key, node in _nodes.copy().items():
         if node.released:
             _nodes.pop(key, None)
-    if _failures:
-        failure = _failures[0]
-        _failures.clear()
-        raise failure
+    _collect_at = len(_nodes) * 5 // 4
 
 
 @ctypes.CFUNCTYPE(
@@ -131,11 +194,7 @@ _CALLBACKS = (_Callback * 2)(
 ctypes.pythonapi.Py_IncRef(ctypes.py_object((_nodes, _CALLBACKS, _run_backward)))
 
 
-def _wait_for_backward() -> None:
-    if _nodes:
-        nd.waitall()
-
-
-# fork() holds the GIL while MXNet drains its engine, which a pending backward would never allow.
-os.register_at_fork(before=_wait_for_backward)
-atexit.register(settle)
+# fork() holds the GIL while MXNet drains its engine, which another thread's pass would never allow.
+os.register_at_fork(
+    before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
+)

@@ -1,4 +1,4 @@
-"""Keeping MXNet's idle threads off the cores that the kernels need."""
+"""Sharing the cores with MXNet's OpenMP threads."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import ctypes
 import functools
 import os
 import threading
+
+from .. import kernels
 
 
 @functools.cache
@@ -16,11 +18,9 @@ def calm_openmp() -> None:
     wait policy when it loads, which may be before we do, but it also stops spinning once it
     manages more threads than there are cores. So we start one team that never has work.
     """
-    if "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
-        return
-    try:
-        gomp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
-    except OSError:
+    gomp = _openmp()
+    chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    if gomp is None or chosen or kernels.thread_count() == 1:
         return
 
     def park() -> None:
@@ -28,3 +28,26 @@ def calm_openmp() -> None:
         threading.Event().wait()  # a team lives as long as the thread that started it
 
     threading.Thread(target=park, name="gluon_seeded idle team", daemon=True).start()
+
+
+def _openmp() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def _reclaim_cores() -> None:
+    """Under `OMP_PROC_BIND`, loading libgomp binds this thread and all later ones to a core."""
+    gomp, cores = _openmp(), set()
+    if gomp is None:
+        return
+    for place in range(gomp.omp_get_num_places()):
+        numbers = (ctypes.c_int * gomp.omp_get_place_num_procs(place))()
+        gomp.omp_get_place_proc_ids(place, numbers)
+        cores.update(numbers)
+    if cores:
+        kernels.use_cores(cores)
+
+
+_reclaim_cores()

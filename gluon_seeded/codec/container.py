@@ -82,11 +82,18 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[tuple[dict[str, Any], Arrays]]:
     """A file's header and arrays. Any fault found inside the block is reported as the file's."""
+    with blaming(path):
+        with open(path, "rb") as file:
+            content = parse(file)
+        yield content
+
+
+@contextlib.contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Turn whatever goes wrong into a CheckpointError that names the file."""
     path = os.fspath(path)
     try:
-        with open(path, "rb") as file:
-            content = _parse(file)
-        yield content
+        yield
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load '{path}': {error}") from None
     except OSError as error:
@@ -95,7 +102,7 @@ def reading(path: PathLike) -> Iterator[tuple[dict[str, Any], Arrays]]:
         raise CheckpointError(f"Cannot load '{path}': its header is malformed ({e!r})") from e
 
 
-def _parse(file: BinaryIO) -> tuple[dict[str, Any], Arrays]:
+def parse(file: BinaryIO) -> tuple[dict[str, Any], Arrays]:
     head = file.read(_HEAD.size)
     require(head, "it is empty")
     require(head[:2] != b"\x12\x01", "it is an MXNet .params file; use net.load_parameters")

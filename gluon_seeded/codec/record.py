@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import struct
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..kernels import Tensor, generator
-from ..kernels.tensor import shape_problem
+from ..core.base import Seeded
+from ..core.matrix import Matrix, shape_problem
+from ..kernels import generator
 from . import positions
 from .errors import require, require_version
 
@@ -20,22 +21,14 @@ _HEAD = struct.Struct("<4sBBBBBQfQ")
 _FULL, _PINNED, _HALF = 1, 2, 4
 
 
-class Record(NamedTuple):
-    """All that defines a seeded weight's values."""
-
-    shape: tuple[int, ...]
-    tensor: Tensor
-    pinned: bool
-
-
-def encode(record: Record, dtype: Any = np.float32) -> bytes:
-    shape, w, pinned = record
+def encode(w: Matrix, dtype: Any = np.float32) -> bytes:
     with np.errstate(over="ignore"):
         delta = w.delta.astype(np.dtype(dtype).newbyteorder("<"), copy=False)
     if (np.isinf(delta) != np.isinf(w.delta)).any():
         raise ValueError(f"a delta of {np.abs(w.delta).max():g} does not fit in {delta.dtype}")
-    flags = _FULL * (w.positions is None) | _PINNED * pinned | _HALF * (delta.itemsize == 2)
-    head = MAGIC, VERSION, generator.VERSION, w.kind, flags, len(shape), w.seed, w.scale, len(delta)
+    flags = _FULL * (w.positions is None) | _PINNED * w.pinned | _HALF * (delta.itemsize == 2)
+    (kind, seed, scale), shape = w.base, w.shape
+    head = MAGIC, VERSION, generator.VERSION, kind, flags, len(shape), seed, scale, len(delta)
     body = b"".join(
         [
             _HEAD.pack(*head),
@@ -47,8 +40,8 @@ def encode(record: Record, dtype: Any = np.float32) -> bytes:
     return body + struct.pack("<I", zlib.crc32(body))
 
 
-def decode(data: bytes | memoryview) -> Record:
-    """Check everything, then build the record. Memory use is in proportion to `len(data)`."""
+def decode(data: bytes | memoryview) -> Matrix:
+    """Check everything, then build the matrix. Memory use is in proportion to `len(data)`."""
     data = memoryview(data)
     require(data[:4] == MAGIC, "it is not a seeded weight")
     require(len(data) >= _HEAD.size + 4, "it is cut short")
@@ -75,5 +68,12 @@ def decode(data: bytes | memoryview) -> Record:
     else:
         tracked = positions.decode(body[end:], count, size)
     delta = np.frombuffer(body[start:end], dtype).astype(np.float32)
-    tensor = Tensor(seed, kind, scale, shape[0], size // shape[0], tracked, delta)
-    return Record(shape, tensor, bool(flags & _PINNED))
+    return Matrix(Seeded(kind, seed, scale), shape, tracked, delta, bool(flags & _PINNED))
+
+
+def is_record(array: np.ndarray) -> bool:
+    """Whether an array of a `.params` file is a record, even one whose first bytes are damaged."""
+    if array.dtype != np.uint8 or array.ndim != 1:
+        return False
+    mended = zlib.crc32(array.data[4:-4], zlib.crc32(MAGIC))
+    return array.data[:4] == MAGIC or array.data[-4:] == struct.pack("<I", mended)

@@ -15,7 +15,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
 from .. import rnn  # noqa: F401 (importing it adds its classes to TWINS)
-from .._mx import blocks
+from .._mx import blocks, parameter
+from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
 from ..nn.layer import TWINS, SeededLayer, is_bias
 from ..selection.start import split_budget
@@ -72,7 +73,7 @@ def convert(
     for path, layer in layers.items():
         for part, param in blocks.own_parameters(layer).items():
             parts.setdefault(param, (path, part))
-            if blocks.is_initialized(param) and not discard_weights:
+            if parameter.is_initialized(param) and not discard_weights:
                 raise ValueError(
                     f"convert: {param.name} already has values, and a seeded layer starts from its "
                     "seed. Convert before initializing, or pass discard_weights=True."
@@ -89,14 +90,21 @@ def convert(
         biases = [weights[param] for param, (_, part) in parts.items() if is_bias(part)]
         _split(budget, [weight for weight in weights.values() if weight not in biases], biases)
 
-    for layer in layers.values():
+    _replace(net, layers.values(), weights)
+    _report(reasons)
+    return net
+
+
+@uninterrupted
+def _replace(net: Block, layers: Iterable[Block], weights: dict[Parameter, SeededWeight]) -> None:
+    for layer in layers:
         layer.__class__ = TWINS[type(layer)]
         layer.adopt(weights)
     for _, block in blocks.walk(net):
         blocks.replace_parameters(block, weights)  # a parent may hold an alias
+    for param in weights:
+        param.__class__ = parameter.Replaced  # so may a block outside the net
     blocks.deactivate(net)
-    _report(reasons)
-    return net
 
 
 def _choose(net: Block, exclude: Any) -> tuple[dict[str, Block], dict[Block, str]]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks
+from .._mx import arrays, blocks, parameter
 from ..nn import Buffer, VariationalDense
 from ..nn.layer import TWINS, SeededLayer
 from ..weight import SeededWeight
+from ..weight.materialize import materialize
 
 
 def to_dense(net: Block) -> Block:
@@ -31,7 +32,7 @@ def to_dense(net: Block) -> Block:
                 blocks.remove_parameter(block, name)
         if isinstance(block, SeededLayer):
             block.__class__ = block.stock
-        if isinstance(block, Buffer) and seeded and not blocks.is_initialized(block.value):
+        if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
     return twin
 
@@ -39,12 +40,10 @@ def to_dense(net: Block) -> Block:
 def _as_parameter(weight: SeededWeight) -> Parameter:
     param = Parameter(weight.name, weight.grad_req, weight.shape, init=weight.init)
     param.lr_mult, param.wd_mult = weight.lr_mult, weight.wd_mult
-    param.complete_shape = _already_complete  # a user's forward may call it
+    param.complete_shape = tuple  # for a user's forward: a no-op that pickles without this package
     with autograd.pause():
-        contexts = weight.slice.contexts
-        blocks.load_values(param, weight.data(contexts[0]), contexts)
+        contexts = weight.list_ctx()
+        parameter.load_values(
+            param, arrays.flavoured(materialize(weight.slice, contexts[0])), contexts
+        )
     return param
-
-
-def _already_complete(shape: tuple[int, ...]) -> None:
-    """`SeededWeight.complete_shape`, for a Parameter that has its shape."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
+from collections.abc import Collection
 from types import ModuleType
 
 import numpy as np
 
 from . import reference
-from .tensor import TILE, Tensor, position_dtype, spans
+from .interface import TILE, Base, Weight, position_dtype, spans
 
-__all__ = ["TILE", "Tensor", "position_dtype", "spans"]
+__all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
+
+
+_cores: set[int] = set()
 
 
 def thread_count() -> int:
@@ -21,7 +25,7 @@ def thread_count() -> int:
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return len(_cores or os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
@@ -51,25 +55,34 @@ def backend() -> str:
     return "numpy" if _active is reference else "native"
 
 
+def use_cores(cores: Collection[int]) -> None:
+    """Run on these cores, though the calling thread has been bound to fewer."""
+    _cores.update(cores)
+    if _active is not reference:
+        for core in cores:
+            _active.allow_core(core)
+        _active.configure(thread_count(), True)
+
+
 def _buffer(out: np.ndarray | None, *shape: int) -> np.ndarray:
     return np.empty(shape, np.float32) if out is None else out
 
 
-def rows(w: Tensor, span: slice, out: np.ndarray | None = None) -> np.ndarray:
+def rows(w: Weight, span: slice, out: np.ndarray | None = None) -> np.ndarray:
     """W[span]"""
     out = _buffer(out, span.stop - span.start, w.cols)
     _active.fill(w, span.start * w.cols, out.reshape(-1))
     return out
 
 
-def take_rows(w: Tensor, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """W[ids]"""
     out = _buffer(out, len(ids), w.cols)
     _active.take_rows(w, ids, out)
     return out
 
 
-def tracked_values(w: Tensor, out: np.ndarray | None = None) -> np.ndarray:
+def tracked_values(w: Weight, out: np.ndarray | None = None) -> np.ndarray:
     """W.flat[positions]"""
     out = _buffer(out, len(w.delta))
     _active.tracked_values(w, out)
@@ -77,14 +90,14 @@ def tracked_values(w: Tensor, out: np.ndarray | None = None) -> np.ndarray:
 
 
 def commit(
-    w: Tensor, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
+    w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
 ) -> None:
     """Store an optimizer's update of `tracked_values` in the deltas; see `reference.commit`."""
     _active.commit(w, updated, ages, gains, keep)
 
 
 def matmul(
-    w: Tensor,
+    w: Weight,
     x: np.ndarray,
     groups: int = 1,
     transposed: bool = False,
@@ -96,13 +109,13 @@ def matmul(
     return out
 
 
-def sampled(w: Tensor, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int = 1) -> None:
+def sampled(w: Weight, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int = 1) -> None:
     """out += (dy @ x.T).flat[positions]"""
     _active.sampled(w, dy, x, out, groups)
 
 
 def outer(
-    w: Tensor, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int = 1
+    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int = 1
 ) -> None:
     """out += (dy @ x.T)[start : start + len(out)]"""
     _active.outer(w, dy, x, start, out, groups)

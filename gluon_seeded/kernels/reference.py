@@ -10,15 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from . import generator
-from .tensor import TILE, Tensor, spans
+from .interface import TILE, Weight, spans
 
 _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these are larger
 
 
-def fill(w: Tensor, start: int, out: np.ndarray) -> None:
+def fill(w: Weight, start: int, out: np.ndarray) -> None:
     """out = W.flat[start : start + len(out)]"""
-    generator.values_from(w.seed, w.kind, w.scale, start, out)
+    w.base.fill(start, out)
     entries = slice(*w.entries_before(np.array([start, start + len(out)])))
     if w.positions is None:
         out += w.delta[entries]
@@ -26,27 +25,27 @@ def fill(w: Tensor, start: int, out: np.ndarray) -> None:
         out[w.positions[entries].astype(np.int64) - start] += w.delta[entries]
 
 
-def take_rows(w: Tensor, ids: np.ndarray, out: np.ndarray) -> None:
+def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray) -> None:
     """out = W[ids]"""
     for part in spans(0, len(ids), TILE // w.cols):
         flat = out[part].reshape(-1)
         positions = (ids[part, None] * w.cols + np.arange(w.cols)).reshape(-1)
-        generator.values_at(w.seed, w.kind, w.scale, positions, flat)
+        w.base.gather(positions, flat)
         entries, places = w.entries_in_rows(ids[part])
         flat[places] += w.delta[entries]
 
 
-def tracked_values(w: Tensor, out: np.ndarray) -> None:
+def tracked_values(w: Weight, out: np.ndarray) -> None:
     """out = W.flat[positions]"""
     if w.positions is None:
-        generator.values_from(w.seed, w.kind, w.scale, 0, out)
+        w.base.fill(0, out)
     else:
-        generator.values_at(w.seed, w.kind, w.scale, w.positions, out)
+        w.base.gather(w.positions, out)
     out += w.delta
 
 
 def commit(
-    w: Tensor, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
+    w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
 ) -> None:
     """delta = keep * delta + gains[age] * (updated - W.flat[positions]); then count the update.
 
@@ -62,9 +61,9 @@ def commit(
     ages += ages < np.iinfo(ages.dtype).max
 
 
-def matmul(w: Tensor, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool) -> None:
+def matmul(w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool) -> None:
     """out = W @ x, or W.T @ x"""
-    buffer = np.empty(min(w.size, max(_PRODUCT_TILE, w.cols)), np.float32)
+    buffer = np.empty(min(w.rows * w.cols, max(_PRODUCT_TILE, w.cols)), np.float32)
     if transposed:
         out[:] = 0
     for rows, features in tiles(w, 0, w.rows, groups):
@@ -77,7 +76,7 @@ def matmul(w: Tensor, x: np.ndarray, out: np.ndarray, groups: int, transposed: b
             np.matmul(tile, x[features], out=out[rows])
 
 
-def sampled(w: Tensor, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int) -> None:
+def sampled(w: Weight, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int) -> None:
     """out += (dy @ x.T).flat[positions]"""
     if w.positions is None:
         outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups)
@@ -90,7 +89,7 @@ def sampled(w: Tensor, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: i
 
 
 def outer(
-    w: Tensor, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int
+    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int
 ) -> None:
     """out += (dy @ x.T)[start : start + len(out)]"""
     for rows, features in tiles(w, start, start + len(out), groups):
@@ -102,7 +101,7 @@ def transpose(x: np.ndarray, out: np.ndarray) -> None:
     out[:] = x.T
 
 
-def tiles(w: Tensor, start: int, stop: int, groups: int) -> Iterator[tuple[slice, slice]]:
+def tiles(w: Weight, start: int, stop: int, groups: int) -> Iterator[tuple[slice, slice]]:
     """Runs of rows that lie within one group, each with that group's input features."""
     height = w.rows // groups
     for group in range(start // height, -(-stop // height)):

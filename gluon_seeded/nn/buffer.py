@@ -7,10 +7,10 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon, nd
 
-from .._mx import arrays, blocks
+from .._mx import arrays, layers, parameter
 
 
-class Buffer(gluon.HybridBlock):
+class Buffer(layers.SavesWhatPersists, gluon.HybridBlock):
     """An array of your own that is part of a net but does not learn, such as a PCA projection.
 
     Assign it to an attribute of your Block, and read it with `data(ctx)`. It follows the net
@@ -42,14 +42,6 @@ class Buffer(gluon.HybridBlock):
         """`buffer(x)` is the array in x's context; unlike `data`, it can be hybridized."""
         return value
 
-    def collect_params(self, select: str | None = None) -> gluon.ParameterDict:
-        if not self.value.persistent and blocks.inside("load_parameters"):
-            return gluon.ParameterDict(self.prefix)
-        return super().collect_params(select)
-
-    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, gluon.Parameter]:
-        return super()._collect_params_with_prefix(prefix) if self.value.persistent else {}
-
 
 class _Constant(gluon.Constant):
     def __init__(self, name: str, values: np.ndarray, persistent: bool) -> None:
@@ -58,11 +50,11 @@ class _Constant(gluon.Constant):
 
     def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
         # No file initializes a transient buffer, and a net that was only loaded must still work.
-        if not self.persistent and not blocks.is_initialized(self):
+        if not self.persistent and not parameter.is_initialized(self):
             return self.value.as_in_context(ctx or mx.current_context())
         return super().data(ctx)
 
     def reset_ctx(self, ctx: Any) -> None:
-        if not self.persistent and not blocks.is_initialized(self):
+        if not self.persistent and not parameter.is_initialized(self):
             self.initialize()
         super().reset_ctx(ctx)

@@ -5,6 +5,7 @@ from typing import Any
 from mxnet import gluon, nd
 
 from .. import ops
+from .._mx import layers
 from ..weight import SeededWeight
 from .layer import SeededLayer
 
@@ -13,13 +14,9 @@ class _Convolution(SeededLayer):
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
-        options = self._kwargs
-        layout, groups, transposed = options["layout"], options["num_group"], "adj" in options
-        kernel, stride, pad, dilate = (
-            tuple(options[name]) or (int(name != "pad"),) * (len(layout) - 2)
-            for name in ("kernel", "stride", "pad", "dilate")
-        )
-        window = ops.Window(kernel, stride, pad, dilate, groups, layout.endswith("C"))
+        filters, layout, groups, sizes, extra = layers.convolution(self)
+        window, transposed = ops.Window(*sizes, groups, layout.endswith("C")), extra is not None
+        kernel = window.kernel
         if x.ndim != len(layout):
             raise ValueError(f"{self.name}: the layout is {layout}, but the input is {x.shape}")
         image = x.as_nd_ndarray()
@@ -27,21 +24,21 @@ class _Convolution(SeededLayer):
             image = image.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
 
         channels, space = image.shape[1], image.shape[2:]
-        if channels % groups or self._channels % groups:
+        if channels % groups or filters % groups:
             raise ValueError(
                 f"{self.name}: {groups} groups do not divide the {channels} channels of an input "
-                f"of shape {x.shape} and the layer's {self._channels}"
+                f"of shape {x.shape} and the layer's {filters}"
             )
-        space = window.image_of(space, options["adj"]) if transposed else window.grid_of(space)
+        space = window.grid_of(space) if extra is None else window.image_of(space, extra)
         if min(space) < 1:
             raise ValueError(f"{self.name}: an input of shape {x.shape} is too small for {kernel}")
-        rows, inner = (channels, self._channels) if transposed else (self._channels, channels)
+        rows, inner = (channels, filters) if transposed else (filters, channels)
         columns = (*kernel, inner // groups) if window.channels_last else (inner // groups, *kernel)
         self._fit(weight, (rows, *columns), x)
         if bias is not None:
-            bias.complete_shape((self._channels,))
+            bias.complete_shape((filters,))
 
-        y = ops.convolution(image, weight, bias, window, space, transposed)
+        y = ops.convolution(image, weight.slice, bias and bias.slice, window, space, transposed)
         if window.channels_last:
             y = y.transpose((0, *range(2, x.ndim), 1))
         return self._activate(y)

@@ -6,7 +6,7 @@ from typing import Any
 from mxnet import gluon, nd
 
 from .. import ops
-from .._mx import arrays, blocks
+from .._mx import arrays, layers
 from ..weight import SeededWeight
 from .layer import SeededLayer
 
@@ -26,11 +26,13 @@ class Dense(SeededLayer, gluon.nn.Dense):
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
         self._fit_features(x, weight)
-        relu = blocks.is_unwatched_relu(self.act)
-        y = ops.dense(x.as_nd_ndarray(), weight, bias, self._flatten, relu)
+        relu = layers.is_unwatched_relu(self.act)
+        y = ops.dense(
+            x.as_nd_ndarray(), weight.slice, bias and bias.slice, layers.flattens(self), relu
+        )
         return arrays.flavoured(y) if relu else self._activate(y)
 
     def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> None:
-        features = math.prod(x.shape[1:] if self._flatten else x.shape[-1:])
+        features = math.prod(x.shape[1:] if layers.flattens(self) else x.shape[-1:])
         for weight in weights:
-            self._fit(weight, (self._units, features if x.ndim else 0), x)
+            self._fit(weight, (layers.units(self), features if x.ndim else 0), x)

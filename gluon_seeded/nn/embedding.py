@@ -8,7 +8,7 @@ import numpy as np
 from mxnet import gluon, nd
 
 from .. import ops
-from .._mx import arrays, blocks
+from .._mx import arrays, parameter
 from ..weight import SeededWeight
 from .layer import SeededLayer
 
@@ -26,7 +26,7 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
 
     @staticmethod
     def unsupported(layer: gluon.Block) -> str | None:
-        if blocks.has_sparse_gradient(layer.weight):
+        if parameter.has_sparse_gradient(layer.weight):
             return (
                 "sparse_grad=True asks for lazy updates of rows, which slices do not have; "
                 "leave it out, since a seeded table's gradient is already small"
@@ -38,8 +38,8 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
         self.weight.pool = "rows"
 
     def hybrid_forward(self, F: Any, x: nd.NDArray, weight: SeededWeight) -> nd.NDArray:
-        ids = self._exact_ids(arrays.read(x), weight.slice.shape[0])
-        return arrays.flavoured(ops.embedding(ids, weight, x.ctx))
+        ids = self._exact_ids(arrays.read(x), weight.shape[0])
+        return arrays.flavoured(ops.embedding(ids, weight.slice, x.ctx))
 
     def _exact_ids(self, ids: np.ndarray, rows: int) -> np.ndarray:
         def refuse(wrong: np.ndarray, why: str) -> None:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 from mxnet import gluon, nd, symbol
 
 from .._mx import arrays, blocks
+from ..core.matrix import fits
 from ..weight import SeededWeight, share
-from ..weight.handle import NO_SYMBOLS
+from ..weight.parameter import NO_SYMBOLS
 from ..weight.settings import Settings, check_dtype
 
 TWINS: dict[type, type[SeededLayer]] = {}
@@ -105,7 +106,6 @@ class SeededLayer(gluon.HybridBlock):
 
     def hybridize(self, active: bool = True, *args: Any, **kwargs: Any) -> None:
         if active:
-            blocks.undo_hybridize()
             raise RuntimeError(f"{self.name}: {NO_SYMBOLS}")
         super().hybridize(False, *args, **kwargs)
 
@@ -119,7 +119,7 @@ class SeededLayer(gluon.HybridBlock):
 
     def _fit(self, weight: SeededWeight, shape: Sequence[int], x: nd.NDArray) -> None:
         """Give the weight the shape that input `x` calls for, or say why that cannot be."""
-        if min(shape) < 1 or not weight.fits(shape):
+        if min(shape) < 1 or not fits(weight.shape, shape):
             raise ValueError(
                 f"{self.name}: an input of shape {x.shape} needs a weight of shape {tuple(shape)}, "
                 f"but {weight.name} has shape {weight.shape}"

@@ -6,7 +6,7 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from .. import ops
-from .._mx import arrays
+from .._mx import arrays, layers
 from ..weight import SeededWeight, get_weight
 from .dense import Dense
 
@@ -73,9 +73,9 @@ class VariationalDense(Dense):
     ) -> nd.NDArray:
         self._fit_features(x, weight, log_variance)
         x = x.as_nd_ndarray()
-        y = ops.dense(x, weight, bias, self._flatten)
+        y = ops.dense(x, weight.slice, bias and bias.slice, layers.flattens(self))
         if self.sample or autograd.is_training():
-            variance = ops.variance(x.square().reshape(-1, weight.shape[1]), log_variance)
+            variance = ops.variance(x.square().reshape(-1, weight.shape[1]), log_variance.slice)
             if bias_log_variance is not None:
                 extra = bias_log_variance.data(x.ctx).as_nd_ndarray().exp()
                 variance = nd.broadcast_add(variance, extra.reshape(1, -1))
@@ -87,9 +87,6 @@ class VariationalDense(Dense):
     def kl(self, ctx: mx.Context | None = None) -> nd.NDArray:
         """KL(posterior || prior) over all weights and biases, of shape (1,). Differentiable."""
         ctx = ctx or self.weight.list_ctx()[0]
-        total = ops.kl_divergence(self.weight, self.log_variance, self.prior_sigma, ctx)
-        if self.bias is not None:
-            total = total + ops.kl_divergence(
-                self.bias, self.bias_log_variance, self.prior_sigma, ctx
-            )
-        return arrays.flavoured(total)
+        pairs = (self.weight, self.log_variance), (self.bias, self.bias_log_variance)
+        terms = [ops.kl_divergence(a.slice, b.slice, self.prior_sigma, ctx) for a, b in pairs if a]
+        return arrays.flavoured(sum(terms[1:], terms[0]))

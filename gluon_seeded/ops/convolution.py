@@ -12,10 +12,10 @@ from mxnet import nd
 
 from .. import kernels
 from .._mx import arrays, graph
-from ..kernels import Tensor
-from ..weight import SeededWeight
+from ..core import Matrix
+from ..core.sources import Source, Whole
 from ..weight.call import Call
-from ..weight.sources import Source, Whole
+from ..weight.storage import Slice
 from . import device
 from .dense import batch_major, feature_major
 from .window import Shape, Window
@@ -23,8 +23,8 @@ from .window import Shape, Window
 
 def convolution(
     x: nd.NDArray,
-    weight: SeededWeight,
-    bias: SeededWeight | None,
+    weight: Slice,
+    bias: Slice | None,
     window: Window,
     space: Shape,
     transposed: bool,
@@ -33,23 +33,23 @@ def convolution(
 
     Each of the two is the other's input gradient, so they differ only in which way they start.
     """
-    call = Call(x.ctx, [weight] if bias is None else [weight, bias])
+    call = Call(x.ctx, weight, bias)
     ctx = call.ctx
     there, back = (_spread, _gather) if transposed else (_gather, _spread)
     inputs = _batch_last(arrays.read(x))
-    outputs = there(ctx, call.tensors[0], window, inputs, space)
+    outputs = there(ctx, call.matrices[0], window, inputs, space)
     if bias is not None:
         outputs.reshape(len(outputs), -1)[:] += kernels.rows(
-            call.tensors[1], slice(0, len(outputs))
+            call.matrices[1], slice(0, len(outputs))
         )
     _batch_first(outputs, call.output(len(x), len(outputs), *space))
 
-    def backward(tensors: Sequence[Tensor], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
+    def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
         heads = _batch_last(dy)
         if dxs[0] is not None:
-            _batch_first(back(ctx, tensors[0], window, heads, inputs.shape[1:-1]), dxs[0])
+            _batch_first(back(ctx, matrices[0], window, heads, inputs.shape[1:-1]), dxs[0])
         source = _Unfolded(window, *((inputs, heads) if transposed else (heads, inputs)))
-        if len(tensors) == 1:
+        if len(matrices) == 1:
             return [source]
         return [source, Whole(heads.reshape(len(heads), -1).sum(1))]
 
@@ -57,7 +57,7 @@ def convolution(
 
 
 def _gather(
-    ctx: mx.Context, w: Tensor, window: Window, image: np.ndarray, grid: Shape
+    ctx: mx.Context, w: Matrix, window: Window, image: np.ndarray, grid: Shape
 ) -> np.ndarray:
     out = np.empty((w.rows, *grid, image.shape[-1]), np.float32)
     for band in window.bands(image, grid):
@@ -67,7 +67,7 @@ def _gather(
 
 
 def _spread(
-    ctx: mx.Context, w: Tensor, window: Window, grid: np.ndarray, space: Shape
+    ctx: mx.Context, w: Matrix, window: Window, grid: np.ndarray, space: Shape
 ) -> np.ndarray:
     channels = window.groups * w.cols // math.prod(window.kernel)
     image = np.zeros((channels, *space, grid.shape[-1]), np.float32)
@@ -84,11 +84,11 @@ class _Unfolded(Source):
     def __init__(self, window: Window, grid: np.ndarray, image: np.ndarray) -> None:
         self._window, self._grid, self._image = window, grid, image
 
-    def sample(self, w: Tensor, out: np.ndarray) -> None:
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
         for left, right in self._factors():
             kernels.sampled(w, left, right, out, self._window.groups)
 
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         for left, right in self._factors():
             kernels.outer(w, left, right, int(rows[0]), tile, self._window.groups)
 

@@ -10,38 +10,38 @@ from mxnet import nd
 
 from .. import kernels
 from .._mx import arrays, graph
-from ..kernels import Tensor
-from ..weight import SeededWeight
+from ..core import Matrix
+from ..core.sources import Source, Whole
 from ..weight.call import Call
-from ..weight.sources import Source, Whole
+from ..weight.storage import Slice
 from . import device
 
 
 def dense(
     x: nd.NDArray,
-    weight: SeededWeight,
-    bias: SeededWeight | None,
+    weight: Slice,
+    bias: Slice | None,
     flatten: bool,
     relu: bool = False,
 ) -> nd.NDArray:
     """Like `nd.FullyConnected`. With `relu` it saves an operator each way, and its input."""
-    call = Call(x.ctx, [weight] if bias is None else [weight, bias])
-    ctx, w = call.ctx, call.tensors[0]
+    call = Call(x.ctx, weight, bias)
+    ctx, w = call.ctx, call.matrices[0]
     inputs = feature_major(arrays.read(x), w.cols)
     outputs = device.matmul(ctx, w, inputs)
     y = call.output(*(x.shape[:1] if flatten else x.shape[:-1]), w.rows)
     batch_major(outputs, y)
     if bias is not None:
-        y += kernels.rows(call.tensors[1], slice(0, w.rows))[:, 0]
+        y += kernels.rows(call.matrices[1], slice(0, w.rows))[:, 0]
     passed = np.maximum(y, 0, out=y) > 0 if relu else None
 
-    def backward(tensors: Sequence[Tensor], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
-        w = tensors[0]
+    def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
+        w = matrices[0]
         dy = dy if passed is None else dy * passed
         heads = feature_major(dy, w.rows)
         if dxs[0] is not None:
             batch_major(device.matmul(ctx, w, heads, transposed=True), dxs[0])
-        if len(tensors) == 1:
+        if len(matrices) == 1:
             return [Outer(heads, inputs)]
         return [Outer(heads, inputs), Whole(dy.reshape(-1, w.rows).sum(0))]
 
@@ -64,8 +64,8 @@ class Outer(Source):
     def __init__(self, dy: np.ndarray, x: np.ndarray) -> None:
         self._dy, self._x = dy, x
 
-    def sample(self, w: Tensor, out: np.ndarray) -> None:
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
         kernels.sampled(w, self._dy, self._x, out)
 
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         kernels.outer(w, self._dy, self._x, int(rows[0]), tile)

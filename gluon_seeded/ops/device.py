@@ -9,13 +9,13 @@ from mxnet import autograd, nd
 
 from .. import kernels
 from .._mx import arrays
-from ..kernels import Tensor
+from ..core import Matrix
 from ..kernels.reference import tiles
 
 
 def matmul(
     ctx: mx.Context,
-    w: Tensor,
+    w: Matrix,
     x: np.ndarray,
     groups: int = 1,
     transposed: bool = False,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mxnet import nd
 
-from ..weight import SeededWeight
+from ..weight.storage import Slice
 from .dense import dense
 
 State = Sequence[nd.NDArray]
@@ -16,8 +16,8 @@ def recurrence(
     mode: str,
     x: nd.NDArray,
     state: State,
-    i2h: Sequence[SeededWeight],
-    h2h: Sequence[SeededWeight],
+    i2h: Sequence[Slice],
+    h2h: Sequence[Slice],
     reverse: bool,
 ) -> tuple[nd.NDArray, State]:
     """The outputs for `x` of shape (time, batch, features), and the last state.

@@ -12,11 +12,11 @@ from mxnet import nd
 
 from .. import kernels
 from .._mx import arrays, graph
-from ..kernels import TILE, Tensor, spans
-from ..kernels.generator import CONSTANT
-from ..weight import SeededWeight
+from ..core import Matrix, Seeded
+from ..core.sources import Source
+from ..kernels import TILE, spans
 from ..weight.call import Call
-from ..weight.sources import Source
+from ..weight.storage import Slice
 from . import device
 from .dense import Outer, batch_major, feature_major
 
@@ -24,68 +24,69 @@ Terms = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndar
 """From means and log-variances to each one's KL term, and its derivatives by the two."""
 
 
-def variance(squares: nd.NDArray, log_variance: SeededWeight) -> nd.NDArray:
+def variance(squares: nd.NDArray, log_variance: Slice) -> nd.NDArray:
     """squares @ exp(log_variance).T, for a matrix `squares`."""
-    call = Call(squares.ctx, [log_variance])
-    ctx, (w,) = call.ctx, call.tensors
-    if w.kind != CONSTANT:
+    call = Call(squares.ctx, log_variance)
+    ctx, (w,) = call.ctx, call.matrices
+    level = w.base.level
+    if level is None:
         raise ValueError(f"{log_variance.name} must be initialized with a constant")
     inputs = feature_major(arrays.read(squares), w.cols)
-    batch_major(device.matmul(ctx, _exp(w), inputs), call.output(len(squares), w.rows))
+    batch_major(device.matmul(ctx, _exp(w, level), inputs), call.output(len(squares), w.rows))
 
-    def backward(tensors: Sequence[Tensor], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
-        (w,) = tensors
+    def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
+        (w,) = matrices
         heads = feature_major(dy, w.rows)
         if dxs[0] is not None:
-            batch_major(device.matmul(ctx, _exp(w), heads, transposed=True), dxs[0])
-        return [_ThroughExp(heads * np.float32(np.exp(w.scale)), inputs)]
+            batch_major(device.matmul(ctx, _exp(w, level), heads, transposed=True), dxs[0])
+        return [_ThroughExp(heads * np.float32(np.exp(level)), inputs)]
 
     return call.finish([squares], backward)
 
 
-def _exp(w: Tensor) -> Tensor:
-    """The exponential of a constant plus a few deltas is another such tensor."""
+def _exp(w: Matrix, level: float) -> Matrix:
+    """The exponential of a constant plus a few deltas is another such matrix."""
     if w.positions is None:
-        return w._replace(scale=0.0, delta=np.exp(w.scale + w.delta))
-    scale = float(np.exp(w.scale))
-    return w._replace(scale=scale, delta=scale * np.expm1(w.delta))
+        return w._replace(base=Seeded.constant(0.0), delta=np.exp(level + w.delta))
+    scale = float(np.exp(level))
+    return w._replace(base=Seeded.constant(scale), delta=scale * np.expm1(w.delta))
 
 
 class _ThroughExp(Outer):
     """The factors carry exp(constant), which is all that an untracked position needs."""
 
-    def sample(self, w: Tensor, out: np.ndarray) -> None:
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
         plain = np.zeros_like(out)
         super().sample(w, plain)
         out += plain * np.exp(w.delta)
 
 
 def kl_divergence(
-    mean: SeededWeight, log_variance: SeededWeight, prior_sigma: float | None, ctx: mx.Context
+    mean: Slice, log_variance: Slice, prior_sigma: float | None, ctx: mx.Context
 ) -> nd.NDArray:
     """KL(posterior || prior), summed over a weight tile by tile."""
-    call = Call(ctx, [mean, log_variance])
+    call = Call(ctx, mean, log_variance)
     terms = _log_uniform_terms if prior_sigma is None else _gaussian_terms(prior_sigma)
-    w = call.tensors[0]
+    w = call.matrices[0]
     call.output(1)[0] = sum(
-        terms(*(kernels.rows(t, rows) for t in call.tensors))[0].sum(dtype=np.float64)
+        terms(*(kernels.rows(t, rows) for t in call.matrices))[0].sum(dtype=np.float64)
         for rows in spans(0, w.rows, TILE // w.cols)
     )
 
-    def backward(tensors: Sequence[Tensor], dy: np.ndarray, _: graph.Gradients) -> list[Source]:
+    def backward(matrices: Sequence[Matrix], dy: np.ndarray, _: graph.Gradients) -> list[Source]:
         # Selection reads these after the update, so they keep the deltas as they were.
-        frozen = [t._replace(delta=t.delta.copy()) for t in tensors]
+        frozen = [t._replace(delta=t.delta.copy()) for t in matrices]
         return [_Derivative(terms, frozen, which, float(dy[0])) for which in (1, 2)]
 
     return call.finish([], backward)
 
 
 class _Derivative(Source):
-    def __init__(self, terms: Terms, tensors: list[Tensor], which: int, factor: float) -> None:
-        self._terms, self._tensors, self._which, self._factor = terms, tensors, which, factor
+    def __init__(self, terms: Terms, matrices: list[Matrix], which: int, factor: float) -> None:
+        self._terms, self._matrices, self._which, self._factor = terms, matrices, which, factor
 
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
-        values = (kernels.rows(t, slice(rows[0], rows[-1] + 1)) for t in self._tensors)
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
+        values = (kernels.rows(t, slice(rows[0], rows[-1] + 1)) for t in self._matrices)
         tile += self._factor * self._terms(*values)[self._which]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from mxnet import gluon, nd
 
 from .. import ops
-from .._mx import arrays
+from .._mx import arrays, layers
 from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
 
@@ -21,12 +21,10 @@ class _Operators:
     def FullyConnected(
         data: nd.NDArray, weight: SeededWeight, bias: SeededWeight, **_: Any
     ) -> nd.NDArray:
-        return ops.dense(data, weight, bias, flatten=True)
+        return ops.dense(data, weight.slice, bias.slice, flatten=True)
 
 
 class _Cell(SeededLayer):
-    _counter: int
-
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, states: list[nd.NDArray], **weights: SeededWeight
     ) -> tuple[nd.NDArray, list[nd.NDArray]]:
@@ -37,7 +35,7 @@ class _Cell(SeededLayer):
         for state in states:
             self._check_input(state)
         self._fit(self.i2h_weight, (self.i2h_weight.shape[0], math.prod(x.shape[1:])), x)
-        self._counter += 1
+        layers.count_step(self)
         states = [state.as_nd_ndarray() for state in states]
         y, states = super().hybrid_forward(_Operators(), x.as_nd_ndarray(), states, **weights)
         return arrays.flavoured(y), [arrays.flavoured(state) for state in states]

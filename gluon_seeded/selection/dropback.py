@@ -26,6 +26,10 @@ class DropBack(Selection):
     freeze_after: int | None = None
     per_layer: bool = False
 
+    accepted_optimizers = ("SGD",)  # under Adam, every newcomer's first update has the same size
+    accepts_workers = False  # it would send dense gradients at every step
+    needs_exact_scale = True
+
     def __post_init__(self) -> None:
         if self.freeze_after is not None:
             check_steps("freeze_after", self.freeze_after, least=0)
@@ -34,7 +38,7 @@ class DropBack(Selection):
         return self.freeze_after is None or step <= self.freeze_after
 
     def select(self, step: int, pool: Sequence[Tracked]) -> list[Swap]:
-        worths = [np.abs(weight.delta) for weight in pool]
+        worths = [np.abs(weight.learned) for weight in pool]
         total = sum(map(len, worths))
         entering = Leaders(total, floor=min(worth.min() for worth in worths))
         for owner, weight in enumerate(pool):

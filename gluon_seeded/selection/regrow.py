@@ -73,7 +73,7 @@ def _columns(weight: Tracked, rows: np.ndarray, hits: np.ndarray) -> list[np.nda
 
 def _worth(weight: Tracked) -> np.ndarray:
     """What dropping each entry would cost. An idle one, never yet updated, costs nothing."""
-    worth = np.abs(weight.delta)
+    worth = np.abs(weight.learned)
     if weight.is_table:
         # A rare id's deltas are all small, so each is weighed against its own row's.
         rows = weight.positions // weight.shape[1]

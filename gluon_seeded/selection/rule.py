@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Tracked:
     """The weight as a matrix. Position p is row `p // shape[1]`, column `p % shape[1]`."""
     positions: np.ndarray
     delta: np.ndarray
-    """What each entry has learned: its delta, less the part that weight decay alone explains."""
+    """Another name for `learned`."""
     age: np.ndarray
     """How many updates each entry has had, up to 65,535."""
     learning_rate: float
@@ -31,6 +31,11 @@ class Tracked:
     The gradient is summed over all uses, and scaled and clipped as the optimizer's was. Rows that
     are not streamed are zero. A tile is the rule's to overwrite, and is valid until the next one.
     """
+
+    @property
+    def learned(self) -> np.ndarray:
+        """Each entry's delta, less the part that weight decay alone explains."""
+        return self.delta
 
 
 class Swap(NamedTuple):
@@ -50,10 +55,18 @@ class Selection:
     Attributes:
         per_layer: Whether each weight is a pool of its own, and so keeps its budget.
         state: What the rule must remember, as a dict that JSON can hold. Checkpoints keep it.
+        accepted_optimizers: The names of the optimizer classes that it can run with, or None for
+            any. Their subclasses count.
+        accepts_workers: Whether it can run across machines.
+        needs_exact_scale: Whether its tiles must follow any scaling that the user gave the slice's
+            gradient. That costs one more pass over the slice.
     """
 
     per_layer: bool = False
     state: dict[str, Any] | None = None
+    accepted_optimizers: ClassVar[tuple[str, ...] | None] = None
+    accepts_workers: ClassVar[bool] = True
+    needs_exact_scale: ClassVar[bool] = False
 
     def is_due(self, step: int) -> bool:
         """Whether step number `step`, counted from 1, selects. It is asked before that step."""
@@ -72,6 +85,20 @@ class Fixed(Selection):
 
     def __repr__(self) -> str:
         return "Fixed()"
+
+
+def check_accepts(rule: object, optimizer: object, across_machines: bool) -> None:
+    """Refuse a rule that says it cannot run with this optimizer, or in this kind of job."""
+    if not isinstance(rule, Selection):
+        raise TypeError(f"selection must be a rule such as gs.Regrow(), not {rule!r}")
+    name, accepted = type(rule).__name__, rule.accepted_optimizers
+    if across_machines and not rule.accepts_workers:
+        raise ValueError(f"{name} cannot run across machines; use gs.Regrow()")
+    if accepted is not None and not any(c.__name__ in accepted for c in type(optimizer).__mro__):
+        raise ValueError(
+            f"{name} cannot run with {type(optimizer).__name__}. "
+            f"Use {' or '.join(accepted)}, or gs.Regrow()."
+        )
 
 
 def check_steps(name: str, value: Any, least: int = 1) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core import MAX_ARRAY
 from ..kernels import TILE, generator, position_dtype, spans
-from ..kernels.tensor import MAX_ARRAY
 
 
 def scatter(seed: int, count: int, size: int) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""One flat array for the deltas of a trainer's weights, and one for all else kept per entry.
+"""One flat array for each thing that a trainer keeps per entry: ages, optimizer state, scratch.
 
-Each weight holds views. Budget then moves between weights without allocating, and the gradients
-cross the network under one key of fixed shape.
+Budget then moves between weights without allocating these, and small weights share one update.
 """
 
 from __future__ import annotations
@@ -17,7 +16,8 @@ from mxnet.optimizer import Optimizer
 
 from .. import kernels
 from .._mx import arrays
-from .._mx import optimizers as private
+from .._mx import trainer as private
+from ..core import MAX_ARRAY
 from ..selection.moves import Move
 from ..weight import SeededWeight
 from . import optimizers
@@ -34,14 +34,11 @@ class History(NamedTuple):
 
 
 class Member:
-    """A weight's place in the arena."""
+    """A weight's place in the arena, for as long as it has these positions."""
 
-    span: slice
-    positions: np.ndarray | None
-    layout: object
-
-    def __init__(self, weight: SeededWeight, index: int) -> None:
-        self.weight, self.index = weight, index
+    def __init__(self, weight: SeededWeight, index: int, span: slice) -> None:
+        self.weight, self.index, self.span = weight, index, span
+        self.positions = weight.slice.matrix.positions
 
 
 class Arena:
@@ -51,28 +48,29 @@ class Arena:
         optimizer: Optimizer,
         histories: Mapping[SeededWeight, History],
     ) -> None:
-        """Move these weights in, with their gradients and any history that they have."""
+        """Make room for these weights, with any history that they have."""
         self._optimizer = optimizer
-        self.members = {weight: Member(weight, index) for weight, index in indices.items()}
         spans = _spans([len(weight.slice) for weight in indices])
-        total = spans[-1].stop
-        homes = [arrays.host_context(ctx) for ctx in next(iter(indices)).list_ctx()]
-        self._home = homes[0]
-        self._deltas, self._scratch = nd.empty(total, self._home), nd.empty(total, self._home)
-        self.grads = [nd.empty(total, home) for home in homes]
-        self._ages = np.zeros(total, np.uint16)
+        self.members = {w: Member(w, i, span) for (w, i), span in zip(indices.items(), spans)}
+        self._home = arrays.host_context(next(iter(indices)).list_ctx()[0])
+        self._scratch = nd.empty(spans[-1].stop, self._home)
+        self._ages = np.zeros(spans[-1].stop, np.uint16)
         self._decayed: np.ndarray | None = None
         self._states: list[nd.NDArray] = []
-        for member, span in zip(self.members.values(), spans):
-            if span.stop - span.start > kernels.TILE:
-                self.tidy()  # the weight before this one has left its arrays behind
-            self._move_in(member, span)
+        for member in self.members.values():
+            self._start(member)
             if member.weight in histories:
                 self._recall(member, histories[member.weight])
+        self.tidy()
 
     def is_current(self) -> bool:
-        """Whether every weight still lives here: loading, for one, gives it new arrays."""
-        return all(w.is_ready and w.slice.layout is m.layout for w, m in self.members.items())
+        """Whether every weight still has the entries that it had: loading may change them."""
+        return all(
+            w.slice.matrix.positions is member.positions
+            and len(w.slice) == member.span.stop - member.span.start
+            and arrays.host_context(w.slice.contexts[0]) == self._home
+            for w, member in self.members.items()
+        )
 
     def tidy(self) -> None:
         """Shrink the process, so that the next phase's temporaries do not add to the last one's."""
@@ -81,57 +79,59 @@ class Arena:
             arrays.release_freed_memory()
 
     def history(self, member: Member) -> History:
-        state = [arrays.read(array)[member.span] for array in self._states]
+        state = [arrays.writable(array)[member.span] for array in self._states]
         decayed = None if self._decayed is None else self._decayed[member.span]
         return History(member.positions, self._ages[member.span], state, decayed)
 
     def bytes_of(self, weight: SeededWeight) -> int:
-        """A weight's part of the arrays other than the deltas and gradients."""
         member = self.members[weight]
         _, ages, state, decayed = self.history(member)
         held = [ages, *state, decayed, arrays.view(self._scratch)[member.span]]
         return sum(array.nbytes for array in held if array is not None)
 
     def runs(self, members: Sequence[Member]) -> list[list[Member]]:
-        """Group neighbours that the optimizer would treat alike, to share one call."""
-        counts = private.update_counts(self._optimizer)
+        """Group small neighbours that the optimizer would treat alike, to share one call."""
+        counts, plain = private.update_counts(self._optimizer), optimizers.is_plain(self._optimizer)
         runs: list[list[Member]] = []
         last: tuple | None = None
         for member in members:
             rates = member.weight.lr_mult, member.weight.wd_mult, counts.get(member.index)
-            if last != (member.span.start, rates) or not optimizers.is_plain(self._optimizer):
+            alike = plain and last == (member.span.start, rates)
+            if not alike or member.span.stop - runs[-1][0].span.start > 2 * kernels.TILE:
                 runs.append([])
             runs[-1].append(member)
             last = member.span.stop, rates
         return runs
 
     def optimize(self, run: Sequence[Member]) -> None:
-        """Queue the optimizer's update of seeded value + delta, in the scratch array."""
+        """Queue the optimizer's update of base + delta, in the scratch array."""
         # No wait: the updates queued before this one work on other spans.
         scratch = arrays.view(self._scratch)
         for member in run:
-            kernels.tracked_values(member.weight.slice.tensor, scratch[member.span])
+            kernels.tracked_values(member.weight.slice.read(), scratch[member.span])
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
-        values, grad = self._scratch[span], self.grads[0][span]
-        self._optimizer.update_multi_precision(index, values, grad, self._state(span))
+        grads = [member.weight.slice.grads[0] for member in run]
+        grad = grads[0] if len(grads) == 1 else nd.concat(*grads, dim=0)
+        self._optimizer.update_multi_precision(index, self._scratch[span], grad, self._state(span))
         counts = private.update_counts(self._optimizer)
         counts.update({member.index: counts[index] for member in run[1:]})
 
     def commit(self, members: Sequence[Member], delta_decay: float) -> None:
         """Turn what `optimize` did to these members into changes of their deltas."""
         optimizer, scratch = self._optimizer, arrays.writable(self._scratch)
+        states = [arrays.writable(array) for array in self._states]
         for member in members:
             stored, span = member.weight.slice, member.span
+            state, ages = [array[span] for array in states], self._ages[span]
             lr, wd = private.rates(optimizer, member.index)
             # Only an entry that arrived late is younger than its array.
-            updates = private.update_counts(optimizer).get(member.index, 1)
-            gains = optimizers.age_gains(optimizer, updates if stored.movable else 1)
+            updates = private.update_counts(optimizer).get(member.index, 1) if stored.movable else 1
+            step = optimizers.Step(stored, scratch[span], ages, state, lr, wd, updates)
             keep = max(0.0, 1 - lr * delta_decay * member.weight.wd_mult)
-            kernels.commit(stored.tensor, scratch[span], self._ages[span], gains, keep)
+            optimizers.commit(optimizer, step, keep)
             if wd and stored.movable:
                 decayed = self._decay_record()[span]
                 decayed *= keep
-                state = self.history(member).state
                 decayed += (1 - decayed) * optimizers.decay_rate(optimizer, lr, wd, state)
 
     def move(self, moves: Mapping[SeededWeight, Move]) -> None:
@@ -156,18 +156,18 @@ class Arena:
                     new[span] = array[member.span]
             array[:] = new
 
-        rearrange(arrays.writable(self._deltas), {w: move.delta for w, move in moves.items()})
         for number, state in enumerate(self._states):
             fresh = {w: first[number] for w, first in firsts.items() if first}
             rearrange(arrays.writable(state), fresh)
-        for array in [self._ages, self._decayed, *map(arrays.writable, self.grads)]:
+        for array in (self._ages, self._decayed):
             if array is not None:
                 rearrange(array, {})
+        firsts.clear()
+        self.tidy()
         for member, span in zip(members, spans):
             if member.weight in moves:
-                self._bind(member, moves[member.weight].positions, span)
-            elif span != member.span:
-                self._bind(member, member.positions, span)
+                member.weight.slice.move(moves[member.weight])
+            member.span, member.positions = span, member.weight.slice.matrix.positions
 
     def _state(self, span: slice) -> Any:
         return optimizers.rebuilt(self._state_form, (array[span] for array in self._states))
@@ -183,14 +183,13 @@ class Arena:
         positions = move.positions[~move.is_old]
         delta = np.zeros(len(positions), np.float32) + move.delta
         values = nd.empty(len(positions), self._home)
-        newcomers = weight.slice.tensor._replace(positions=positions, delta=delta)
+        newcomers = weight.slice.matrix._replace(positions=positions, delta=delta)
         kernels.tracked_values(newcomers, arrays.view(values))
         state = optimizers.first_state(self._optimizer, self.members[weight].index, values)
-        return [arrays.read(leaf) for leaf in optimizers.leaves(state)]
+        return [arrays.writable(leaf) for leaf in optimizers.leaves(state)]
 
-    def _move_in(self, member: Member, span: slice) -> None:
-        stored = member.weight.slice
-        w = stored.record().tensor
+    def _start(self, member: Member) -> None:
+        w, span = member.weight.slice.read(), member.span
         kernels.tracked_values(w, arrays.writable(self._scratch)[span])
         state = optimizers.first_state(self._optimizer, member.index, self._scratch[span])
         first = optimizers.leaves(state)
@@ -201,22 +200,15 @@ class Arena:
             name = type(self._optimizer).__name__
             raise ValueError(f"{name} cannot run on slices: its state differs between weights")
         for array, leaf in zip(self._states, first):
-            arrays.writable(array)[span] = arrays.read(leaf)
-        arrays.writable(self._deltas)[span] = w.delta
-        for array, grad in itertools.zip_longest(self.grads, stored.grads):
-            arrays.writable(array)[span] = 0 if grad is None else arrays.read(grad)
-        self._bind(member, w.positions, span)
-
-    def _bind(self, member: Member, positions: np.ndarray | None, span: slice) -> None:
-        stored = member.weight.slice
-        stored.bind(positions, self._deltas[span], [grad[span] for grad in self.grads])
-        member.span, member.positions, member.layout = span, positions, stored.layout
+            arrays.writable(array)[span] = arrays.writable(leaf)
 
     def _recall(self, member: Member, history: History) -> None:
         """Take over the history of those positions that are still tracked."""
         old: Any = slice(None)
         new: Any = slice(None)
-        if history.positions is not member.positions:
+        if history.positions is not member.positions or len(history.ages) != len(
+            member.weight.slice
+        ):
             before = (
                 np.arange(len(history.ages)) if history.positions is None else history.positions
             )
@@ -233,6 +225,6 @@ class Arena:
 
 def _spans(counts: list[int]) -> list[slice]:
     edges = [0, *itertools.accumulate(counts)]
-    if edges[-1] > kernels.tensor.MAX_ARRAY:
+    if edges[-1] > MAX_ARRAY:
         raise ValueError(f"{edges[-1]} tracked values are past a trainer's limit of 2^31 - 1")
     return [slice(*pair) for pair in zip(edges, edges[1:])]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mxnet import nd
 from mxnet import optimizer as opt
+
+from .. import kernels
+from .._mx import arrays
+from ..weight.storage import Slice
 
 _REFUSED = {
     opt.LARS: "scales each layer's step by norms of the whole layer",
@@ -18,6 +22,7 @@ _REFUSED = {
     opt.contrib.GroupAdaGrad: "keeps one state for each row of a matrix",
 }
 _NO_GAINS = np.empty(0, np.float32)
+_OLDEST = 2**16  # ages stop counting here
 
 
 def check_supported(optimizer: opt.Optimizer) -> None:
@@ -62,26 +67,69 @@ def first_state(optimizer: opt.Optimizer, index: int, values: nd.NDArray) -> Any
     return state
 
 
-def age_gains(optimizer: opt.Optimizer, updates: int) -> np.ndarray:
-    """By an entry's age, the factor that gives its step its own bias correction.
+class Step(NamedTuple):
+    """What the optimizer has just done to one weight."""
 
-    The optimizer corrected every entry as if it had had `updates` updates, like the array.
-    """
+    weight: Slice
+    updated: np.ndarray
+    """Its new values at the tracked positions."""
+    ages: np.ndarray
+    state: list[np.ndarray]
+    lr: float
+    wd: float
+    updates: int
+    """The count for which the optimizer corrected the bias of every entry."""
+
+
+def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
+    """Put an update into the deltas, each entry's as if the optimizer had counted its own steps."""
+    w = step.weight.matrix
+    if isinstance(optimizer, opt.Nadam):
+        _redo_nadam(optimizer, step)
+    if not is_plain(optimizer) and (lost := np.isnan(step.updated)).any():
+        # Adamax divides 0 by 0 for an entry that has never had a gradient, as many new ones have.
+        lost &= arrays.writable(step.weight.grads[0]) == 0
+        step.updated[lost] = kernels.tracked_values(w)[lost]
+    gains = _age_gains(optimizer, step.updates)
+    kernels.commit(w, step.updated, step.ages, gains, keep)
+    if isinstance(optimizer, opt.FTML) and (len(gains) > 1 or keep < 1):
+        # Its state implies a value, -z / d, and would pull the weight back to the uncorrected one.
+        d, _, z = step.state
+        z[:] = -d * kernels.tracked_values(w)
+
+
+def _age_gains(optimizer: opt.Optimizer, updates: int) -> np.ndarray:
+    """By an entry's age, the factor that gives its step its own bias correction."""
     if isinstance(optimizer, (opt.Adam, opt.FTML)):
         table = _corrections(optimizer.beta1, optimizer.beta2)
     elif isinstance(optimizer, opt.Adamax):
         table = _corrections(optimizer.beta1, 0.0)
-    elif isinstance(optimizer, opt.Nadam):
-        table = _corrections(0.0, optimizer.beta2)
     else:
         return _NO_GAINS
     table = table[: max(1, updates)]
     return table / table[-1]
 
 
+def _redo_nadam(nadam: opt.Nadam, step: Step) -> None:
+    """Its gradient and its momentum have separate corrections, so no one factor can mend both."""
+    late = np.flatnonzero(step.ages.astype(int) + 1 < min(step.updates, _OLDEST))
+    if not len(late):
+        return
+    t, (mean, square) = step.ages[late].astype(int) + 1, step.state
+    values = kernels.tracked_values(step.weight.matrix)[late]
+    grad = arrays.writable(step.weight.grads[0])[late] * nadam.rescale_grad + step.wd * values
+    if nadam.clip_gradient is not None:
+        grad = grad.clip(-nadam.clip_gradient, nadam.clip_gradient)
+    momenta = nadam.beta1 * (1 - 0.96 ** (np.arange(1, t.max() + 2) * nadam.schedule_decay) / 2)
+    weighted = 1 - np.cumprod(momenta)
+    ahead = (1 - momenta[t - 1]) * grad / weighted[t - 1] + momenta[t] * mean[late] / weighted[t]
+    size = np.sqrt(square[late] / (1 - nadam.beta2**t)) + nadam.epsilon
+    step.updated[late] = values - step.lr * ahead / size
+
+
 @functools.lru_cache(maxsize=8)
 def _corrections(beta1: float, beta2: float) -> np.ndarray:
-    t = np.arange(1, 2**16 + 1)
+    t = np.arange(1, _OLDEST + 1)
     t = t[: np.count_nonzero(max(beta1, beta2) ** t > 1e-7) + 1]
     return (np.sqrt(1 - beta2**t) / (1 - beta1**t)).astype(np.float32)
 

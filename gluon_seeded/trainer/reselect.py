@@ -11,10 +11,10 @@ from mxnet.optimizer import Optimizer
 
 from .. import kernels
 from .._mx import arrays
-from .._mx import optimizers as private
+from .._mx import trainer as private
 from ..distributed import Cluster
 from ..kernels import TILE, spans
-from ..selection import DropBack, Selection, Tracked, moves
+from ..selection import Selection, Tracked, moves
 from ..weight import SeededWeight
 from .arena import Arena, Member
 
@@ -38,7 +38,7 @@ class Reselection:
         self._arena.tidy()
         planned = {w: move for pool in pools.values() for w, move in self._plan(rule, step, pool)}
         for member in members:
-            member.weight.slice.forget_sources()
+            member.weight.capture.clear()
         if planned:
             self._arena.tidy()
             self._arena.move(planned)
@@ -48,14 +48,14 @@ class Reselection:
     def _plan(
         self, rule: Selection, step: int, pool: list[Member]
     ) -> Iterator[tuple[SeededWeight, moves.Move]]:
-        tracked = [self._tracked(member, isinstance(rule, DropBack)) for member in pool]
+        tracked = [self._tracked(member, rule.needs_exact_scale) for member in pool]
         for member, move in zip(pool, moves.plan(rule, tracked, rule.select(step, tracked))):
             if not (move.kept.all() and move.is_old.all()):
                 yield member.weight, move
 
     def _tracked(self, member: Member, exact: bool) -> Tracked:
         weight, history = member.weight, self._arena.history(member)
-        w = weight.slice.tensor
+        w = weight.slice.matrix
         assert w.positions is not None
         learned = w.delta
         if history.decayed is not None:
@@ -77,15 +77,15 @@ class Reselection:
         """The scale, given that the user may have scaled the slice's gradient, as clipping does."""
         stored = weight.slice
         original = np.zeros(len(stored), np.float32)
-        for source in stored.sources():
-            source.sample(stored.tensor, original)
+        for source in weight.capture.sources():
+            source.sample(stored.matrix, original)
         before, after = (
-            np.abs(g).sum(dtype=float) for g in (original, arrays.read(stored.grads[0]))
+            np.abs(g).sum(dtype=float) for g in (original, arrays.writable(stored.grads[0]))
         )
         return self._optimizer.rescale_grad * after / before if before else self._scale
 
     def _tiles(self, weight: SeededWeight, scale: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        w, sources = weight.slice.tensor, weight.slice.sources()
+        w, sources = weight.slice.matrix, weight.capture.sources()
         # Only the rows that some use touched, unless a use touches them all.
         used = [source.rows for source in sources if source.rows is not None]
         touched = np.unique(np.concatenate([np.empty(0, np.int64), *used]))
@@ -95,7 +95,7 @@ class Reselection:
 
         count = w.rows if everywhere else len(touched)
         buffer = np.empty((min(count, max(1, TILE // w.cols)), w.cols), np.float32)
-        limit = self._optimizer.clip_gradient
+        limit = self._optimizer.clip_gradient or 0  # a negative one means no clipping too
         for span in spans(0, count, len(buffer)):
             rows = np.arange(span.start, span.stop) if everywhere else touched[span]
             tile = buffer[: len(rows)]
@@ -110,7 +110,7 @@ class Reselection:
                     f"The gradient of {weight.name} is NaN or infinite at an untracked position. "
                     "The step's update was applied, and no position was changed."
                 )
-            if limit:
+            if limit > 0:
                 np.clip(tile, -limit, limit, out=tile)
             tile.reshape(-1)[w.entries_in_rows(rows)[1]] = 0
             yield rows, tile

@@ -8,8 +8,8 @@ import mxnet as mx
 from mxnet.gluon import Parameter, ParameterDict
 
 from .._mx import blocks
-from .handle import SeededWeight
 from .materialize import regenerate
+from .parameter import SeededWeight
 from .settings import Settings
 
 __all__ = ["SeededWeight", "get_weight", "regenerate"]

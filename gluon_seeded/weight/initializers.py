@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ import mxnet as mx
 from mxnet import init, nd
 
 from .._mx import arrays
+from .._mx.parameter import Pending
+from ..core import Matrix, Seeded
 from ..kernels.generator import CONSTANT, NORMAL, UNIFORM
+from .settings import Settings
 
 # Matched by exact type, since a subclass may compute anything.
 _SUPPORTED = (
@@ -32,6 +36,29 @@ def draw_seed() -> int:
     return int.from_bytes(hashlib.sha256(draws.tobytes()).digest()[:8], "little")
 
 
+def first(
+    name: str, shape: tuple[int, ...], settings: Settings, seed: int, asked: Pending
+) -> Matrix:
+    """The values that a weight starts from."""
+    count, pinned = settings.count(name, shape), settings.track is not None
+    # Gluon calls the net's initializer for every Parameter. A stock one defers to the Parameter's.
+    overruled = type(init.create(asked.default_init)).__call__ is not init.Initializer.__call__
+    computable = is_computable(asked.init)
+    if count == math.prod(shape) and (overruled or not computable):
+        return Matrix.dense(_run(name, asked, shape), seed)._replace(pinned=pinned)
+    if not computable:
+        raise refusal(name, asked.init)
+    if overruled:
+        warnings.warn(
+            f"{name} is not tracked in full, so it keeps its own initializer, and "
+            f"{type(asked.default_init).__name__}.__call__ is not run on it.",
+            stacklevel=2,
+        )
+    kind, scale = _distribution(name, asked.init, shape)
+    positions = settings.positions(seed, count, shape)
+    return Matrix(Seeded(kind, seed, scale), shape, positions, np.zeros(count, np.float32), pinned)
+
+
 def is_computable(initializer: Any) -> bool:
     """Whether each value can be generated alone."""
     initializer = init.create(initializer)
@@ -48,7 +75,7 @@ def refusal(name: str, initializer: Any) -> ValueError:
     )
 
 
-def distribution(name: str, initializer: Any, shape: tuple[int, ...]) -> tuple[int, float]:
+def _distribution(name: str, initializer: Any, shape: tuple[int, ...]) -> tuple[int, float]:
     """The kind and scale of a computable initializer."""
     initializer = init.create(initializer)
     if isinstance(initializer, init.Xavier):
@@ -77,9 +104,9 @@ def _xavier(name: str, xavier: init.Xavier, shape: tuple[int, ...]) -> tuple[int
     return kinds[xavier.rnd_type], math.sqrt(xavier.magnitude / fans[xavier.factor_type])
 
 
-def run(name: str, initializer: Any, default: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """The flat values of any initializer, called as Gluon calls it."""
+def _run(name: str, asked: Pending, shape: tuple[int, ...]) -> np.ndarray:
+    """The values of any initializer, called as Gluon calls it."""
     values = arrays.flavoured(nd.zeros(shape, mx.cpu()))
     with mx.autograd.pause():
-        init.create(default)(init.InitDesc(name, {"__init__": initializer}), values)
-    return values.asnumpy().reshape(-1)
+        init.create(asked.default_init)(init.InitDesc(name, {"__init__": asked.init}), values)
+    return values.asnumpy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 import numpy as np
 
@@ -13,31 +13,38 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from .. import kernels
-from .._mx import arrays, graph
-from ..kernels.tensor import MAX_ARRAY
+from .._mx import arrays, copies, graph
+from ..core import MAX_ARRAY
+from ..core.sources import Whole
 from .call import Call
-from .slice import Slice
-from .sources import Whole
-
-if TYPE_CHECKING:
-    from .handle import SeededWeight
+from .storage import Slice
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _region = threading.local()
 
 
-def materialize(weight: SeededWeight, ctx: mx.Context) -> nd.NDArray:
+def materialize(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
     """The whole weight. Under `record()`, its gradient arrives in the slice."""
-    call = Call(ctx, [weight])
-    (w,) = call.tensors
+    call = Call(ctx, weight)
+    (w,) = call.matrices
     if w.size > MAX_ARRAY:
         raise ValueError(f"{weight.name} has {w.size} values, and an NDArray holds under 2^31")
-    kernels.rows(w, slice(0, w.rows), call.output(*weight.slice.shape))
-    result = call.finish([], lambda _, gradient, __: [Whole(gradient)], staged=True)
+    kernels.rows(w, slice(0, w.rows), call.output(*w.shape))
+    result = call.finish([], lambda _, gradient, __: [Whole(gradient)])
     built = getattr(_region, "built", None)
     if built is not None and arrays.is_host(result.ctx):
-        built.append((weight.slice, result.detach()))
+        built.append((weight, result.detach()))
     return result
+
+
+def copy_for_user(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
+    """`materialize`, guarded against writes. Inside a forward pass, nobody writes to a weight."""
+    copy = copies.wrap(materialize(weight, ctx))
+    in_forward = autograd.is_recording() or getattr(_region, "built", None) is not None
+    if not in_forward and arrays.is_host(copy.ctx):
+        copy.watch(weight.name)
+        weight.copies[id(copy)] = copy
+    return copy
 
 
 def regenerate(function: Function) -> Function:
@@ -85,9 +92,8 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
     if not found:
         raise TypeError(f"A function under gs.regenerate must return NDArrays, not {results!r}")
     # Copies, since a result may be a view of a weight.
-    copies = [array.detach() for array in found]
     with autograd.pause():
-        copies = [array.copy() for array in copies]
+        outputs = [array.detach().copy() for array in found]
     buffers = [(owner, arrays.writable(array)) for owner, array in built]
     for _, values in buffers:
         arrays.discard(values)
@@ -99,13 +105,13 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
             arrays.release_freed_memory()  # or the layers after this one stay resident
         while buffers:
             owner, values = buffers.pop()
-            kernels.rows(owner.tensor, slice(0, owner.tensor.rows), values)
+            kernels.rows(owner.matrix, slice(0, owner.matrix.rows), values)
         for head, gradient in zip(heads, gradients):
             if gradient is not None:
                 gradient[...] = head
 
-    graph.record(found, copies, refill)
-    gated = iter(copies)
+    graph.record(found, outputs, refill)
+    gated = iter(outputs)
     return _map_arrays(results, lambda _: arrays.flavoured(next(gated)))
 
 

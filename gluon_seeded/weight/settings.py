@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from ..core.matrix import MAX_ARRAY, Matrix, shape_problem
 from ..kernels.generator import derive_seed
-from ..kernels.tensor import MAX_ARRAY
 from ..selection.start import Pins, scatter
 
 DEFAULT_SHARE = 0.05
@@ -76,6 +79,17 @@ class Settings:
             pins,
         )
 
+    def plain(self) -> dict[str, Any]:
+        """The settings in built-in and NumPy types, so that a pickle names no class of ours."""
+        return {**vars(self), "track": self.track and vars(self.track)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Settings:
+        pins = plain["track"] and Pins(())
+        if pins:
+            vars(pins).update(plain["track"])
+        return cls(**{**plain, "track": pins})
+
     def check_shared(self, name: str, owners: Settings) -> None:
         """Refuse what contradicts the settings of the weight's owner."""
         for field in ("budget", "seed", "track"):
@@ -89,6 +103,8 @@ class Settings:
 
     def count(self, name: str, shape: tuple[int, ...]) -> int:
         """How many values a weight of this shape starts with."""
+        if problem := shape_problem(shape):
+            raise ValueError(f"{name}: the shape {shape} {problem}")
         size = math.prod(shape)
         if self.track is not None:
             try:
@@ -116,3 +132,18 @@ class Settings:
         if self.track is not None:
             return self.track.positions(shape)
         return scatter(seed, count, math.prod(shape))
+
+
+def warn_of_other_budget(loaded: Sequence[tuple[Settings, Matrix]]) -> None:
+    """Compare a file's budget with the user's. Only the total counts, since selection moves it."""
+    asked, found, chosen = 0, sum(len(w.delta) for _, w in loaded), False
+    for settings, w in loaded:
+        count = w.size
+        with contextlib.suppress(ValueError):  # settings that do not even fit the file's shape
+            count = settings.count("", w.shape)
+        asked += count
+        given = settings.budget is not None or settings.track is not None
+        chosen |= given and count != len(w.delta)
+    if chosen and asked != found:
+        message = f"The file's budget of {found:,} values replaces the net's own, of {asked:,}."
+        warnings.warn(message, stacklevel=3)

@@ -1,7 +1,7 @@
 /* The kernels, compiled once for each instruction set. reference.py documents what they compute.
  * One task owns each output and sums it in a fixed order, so the thread count changes no result. */
+#include "bases.h"
 #include "blocks.h"
-#include "generator.h"
 #include "pool.h"
 
 enum {
@@ -19,7 +19,7 @@ _Static_assert((MR + WIDTH) * DEPTH <= SCRATCH_FLOATS, "forward scratch");
 _Static_assert((TILE_LD + WIDTH) * TILE_ROWS <= SCRATCH_FLOATS, "transposed scratch");
 
 #define TASK(name) static void name(const void *data, int64_t index, float *scratch)
-#define OPEN_JOB const Job *job = data; const Tensor *w = &job->w; (void)scratch, (void)w
+#define OPEN_JOB const Job *job = data; const Matrix *w = &job->w; (void)scratch, (void)w
 
 TASK(fill_task) {
     OPEN_JOB;
@@ -44,24 +44,23 @@ TASK(tracked_values_task) {
     OPEN_JOB;
     int64_t first = index * RUN;
     int n = MIN(RUN, w->count - first);
-    generate_tracked(w, first, n, scratch, (uint32_t *)(scratch + RUN));
+    base_under(w, first, n, scratch);
     for (int i = 0; i < n; i++) job->out[first + i] = scratch[i] + w->delta[first + i];
 }
 static void tracked_values(Job *job) {
     pool_run(tracked_values_task, job, CEIL_DIV(job->w.count, RUN), 16.0 * job->w.count);
 }
 
-/* x: the updated values. dy: `length` gains, by age. */
 TASK(commit_task) {
     OPEN_JOB;
     int64_t first = index * RUN;
     int n = MIN(RUN, w->count - first);
     float *delta = w->delta + first, *change = scratch;
-    generate_tracked(w, first, n, change, (uint32_t *)(scratch + RUN));
-    for (int i = 0; i < n; i++) change[i] = job->x[first + i] - (change[i] + delta[i]);
+    base_under(w, first, n, change);
+    for (int i = 0; i < n; i++) change[i] = job->updated[first + i] - (change[i] + delta[i]);
     uint16_t *ages = job->ages + first;
-    if (job->length)
-        for (int i = 0; i < n; i++) change[i] *= job->dy[MIN(ages[i], job->length - 1)];
+    if (job->gain_count)
+        for (int i = 0; i < n; i++) change[i] *= job->gains[MIN(ages[i], job->gain_count - 1)];
     for (int i = 0; i < n; i++) delta[i] = delta[i] * job->keep + change[i];
     for (int i = 0; i < n; i++) ages[i] += ages[i] < UINT16_MAX;
 }
@@ -91,7 +90,7 @@ static void clear(float *out, int64_t ld, Part part) {
     for (int64_t i = 0; i < part.count; i++) memset(out + i * ld, 0, part.width * sizeof(float));
 }
 
-static void seek_rows(const Tensor *w, int64_t row, int64_t rows, int64_t col, int64_t *entries) {
+static void seek_rows(const Matrix *w, int64_t row, int64_t rows, int64_t col, int64_t *entries) {
     for (int64_t i = 0, entry = 0; i < rows; i++) entries[i] = entry = seek(w, entry, (row + i) * w->cols + col);
 }
 

@@ -3,8 +3,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "job.h"
 #include "pool.h"
-#include "tensor.h"
 
 static const Loops *loops = &portable_loops;
 
@@ -46,25 +46,35 @@ static float *floats(Call *call, PyObject *array, int flags, int64_t *rows, int6
     return view->buf;
 }
 
-static void open_tensor(Call *call, PyObject *tuple, int flags) {
-    Tensor *w = &call->job.w;
-    PyObject *positions, *delta;
+/* Read a `Weight` of interface.py. */
+static void open_matrix(Call *call, PyObject *matrix, int flags) {
+    static const char *const names[] = {"base", "rows", "cols", "positions", "delta"};
+    Matrix *w = &call->job.w;
+    PyObject *fields = PyTuple_New(5), *positions, *delta;
     unsigned long long seed;
     long long rows, cols;
-    if (!PyArg_ParseTuple(tuple, "KifLLOO", &seed, &w->kind, &w->scale, &rows, &cols, &positions, &delta)) {
-        call->failed = 1;
-        return;
+    call->failed = !fields;
+    for (int i = 0; i < 5 && !call->failed; i++) {
+        PyObject *field = PyObject_GetAttrString(matrix, names[i]);
+        call->failed = !field || PyTuple_SetItem(fields, i, field);
     }
-    require(call, rows > 0 && cols > 0 && rows <= (INT64_MAX / 2) / cols, "the tensor's shape is out of range");
-    require(call, w->kind >= CONSTANT && w->kind <= NORMAL, "unknown distribution");
-    if (call->failed) return;
-    w->seed = seed, w->rows = rows, w->cols = cols, w->count = rows * cols;
-    if (positions != Py_None) {
-        const Py_buffer *view = borrow(call, positions, "Ilq", 1, 0);
-        w->count = view->shape[0], w->wide = view->itemsize == 8;
-        w->positions = w->count ? view->buf : (void *)w; /* NULL would mean "all" */
+    if (!call->failed)
+        call->failed = !PyArg_ParseTuple(fields, "(iKf)LLOO", &w->base.kind, &seed, &w->base.scale, &rows, &cols,
+                                         &positions, &delta);
+    if (!call->failed) {
+        require(call, rows > 0 && cols > 0 && rows <= (INT64_MAX / 2) / cols, "the matrix's shape is out of range");
+        require(call, w->base.kind >= 0 && w->base.kind < KINDS, "unknown kind of base");
     }
-    w->delta = floats(call, delta, flags, &w->count, NULL);
+    if (!call->failed) {
+        w->base.seed = seed, w->rows = rows, w->cols = cols, w->count = rows * cols;
+        if (positions != Py_None) {
+            const Py_buffer *view = borrow(call, positions, "Ilq", 1, 0);
+            w->count = view->shape[0], w->wide = view->itemsize == 8;
+            w->positions = w->count ? view->buf : (void *)w; /* NULL would mean "all" */
+        }
+        w->delta = floats(call, delta, flags, &w->count, NULL);
+    }
+    Py_XDECREF(fields);
 }
 
 /* How many features the input of a grouped product has. */
@@ -87,12 +97,12 @@ static PyObject *finish(Call *call, Loop loop, int has_work) {
 }
 
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
-#define OPEN(flags, format, ...)                                                           \
-    Call call = {0};                                                                       \
-    Job *job = &call.job;                                                                  \
-    PyObject *tensor;                                                                      \
-    if (!PyArg_ParseTuple(args, "O!" format, &PyTuple_Type, &tensor, __VA_ARGS__)) return NULL; \
-    open_tensor(&call, tensor, flags)
+#define OPEN(flags, format, ...)                                                \
+    Call call = {0};                                                            \
+    Job *job = &call.job;                                                       \
+    PyObject *matrix;                                                           \
+    if (!PyArg_ParseTuple(args, "O" format, &matrix, __VA_ARGS__)) return NULL; \
+    open_matrix(&call, matrix, flags)
 
 FUNCTION(fill) {
     PyObject *out;
@@ -100,7 +110,7 @@ FUNCTION(fill) {
     OPEN(0, "LO", &start, &out);
     job->start = start, job->length = -1;
     job->out = floats(&call, out, PyBUF_WRITABLE, &job->length, NULL);
-    require(&call, start >= 0 && start <= job->w.rows * job->w.cols - job->length, "the range leaves the tensor");
+    require(&call, start >= 0 && start <= job->w.rows * job->w.cols - job->length, "the range leaves the matrix");
     return finish(&call, loops->fill, 1);
 }
 
@@ -126,9 +136,9 @@ FUNCTION(commit) {
     PyObject *updated, *ages, *gains;
     float keep;
     OPEN(PyBUF_WRITABLE, "OOOf", &updated, &ages, &gains, &keep);
-    job->keep = keep, job->length = -1;
-    job->x = floats(&call, updated, 0, &job->w.count, NULL);
-    job->dy = floats(&call, gains, 0, &job->length, NULL);
+    job->keep = keep, job->gain_count = -1;
+    job->updated = floats(&call, updated, 0, &job->w.count, NULL);
+    job->gains = floats(&call, gains, 0, &job->gain_count, NULL);
     const Py_buffer *view = borrow(&call, ages, "H", 1, PyBUF_WRITABLE);
     require(&call, view->shape[0] == job->w.count, "an array has the wrong shape");
     job->ages = view->buf;
@@ -169,7 +179,7 @@ FUNCTION(outer) {
     open_factors(&call, dy, x, groups);
     job->start = start, job->length = -1;
     job->out = floats(&call, out, PyBUF_WRITABLE, &job->length, &job->w.cols);
-    require(&call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the tensor");
+    require(&call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the matrix");
     return finish(&call, loops->outer, 1);
 }
 
@@ -194,10 +204,18 @@ FUNCTION(configure) {
     return PyUnicode_FromString(loops == &portable_loops ? "portable" : "avx2");
 }
 
+/* allow_core(number): let the pool's threads run there, wherever their creator is bound */
+FUNCTION(allow_core) {
+    int core;
+    if (!PyArg_ParseTuple(args, "i", &core)) return NULL;
+    pool_allow_core(core);
+    Py_RETURN_NONE;
+}
+
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),
                                   ENTRY(matmul),  ENTRY(sampled),   ENTRY(outer),          ENTRY(transpose),
-                                  ENTRY(configure), {NULL, NULL, 0, NULL}};
+                                  ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

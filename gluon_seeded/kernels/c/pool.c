@@ -1,6 +1,7 @@
 /* A small thread pool. OpenMP would start a spinning team for each thread that calls in,
  * beside MXNet's own teams, and libgomp hangs in a forked child. Here idle workers yield and soon sleep,
  * and the caller starts at once rather than wait for them to wake. */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
@@ -33,7 +34,17 @@ static void drain(Batch *batch) {
     for (int64_t i; (i = batch->next++) < batch->count;) batch->task(batch->job, i, scratch);
 }
 
+#ifdef __linux__
+static cpu_set_t cores;
+void pool_allow_core(int core) { CPU_SET(core, &cores); }
+static void take_cores(void) { sched_setaffinity(0, sizeof cores, &cores); /* fails if there are none */ }
+#else
+void pool_allow_core(int core) { (void)core; }
+static void take_cores(void) {}
+#endif
+
 static void *serve(void *unused) {
+    take_cores();
     if (!pool_enter()) return unused;
     pthread_mutex_lock(&lock);
     for (;;) {

@@ -1,38 +1,55 @@
-"""The description of a weight that every kernel takes."""
+"""A weight's values, as one immutable description."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-TILE = 1 << 17
-"""How many values of a weight, or of its dense gradient, exist at once."""
+from .base import Seeded
 
 MAX_ARRAY = 2**31 - 1
 """The most elements that an NDArray holds: the limit for a row, and for a budget."""
 MAX_SIZE = 2**48
 
 
-class Tensor(NamedTuple):
-    """A `rows` x `cols` matrix that is never built: generated values, plus a few deltas."""
+class Matrix(NamedTuple):
+    """A base plus a few deltas, which is never built. Its rows are the first axis of `shape`."""
 
-    seed: int
-    kind: int
-    scale: float
-    rows: int
-    cols: int
+    base: Seeded
+    shape: tuple[int, ...]
     positions: np.ndarray | None
     """Sorted flat positions of the deltas, or None when every position has one."""
     delta: np.ndarray
+    pinned: bool = False
+    """Whether the user chose the positions, so that selection must leave them."""
+
+    @classmethod
+    def dense(cls, values: np.ndarray, seed: int = 0) -> Matrix:
+        """Any values at all, tracked in full."""
+        flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        return cls(Seeded.constant(0.0, seed), values.shape, None, flat)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def cols(self) -> int:
+        return math.prod(self.shape[1:])
 
     @property
     def size(self) -> int:
-        return self.rows * self.cols
+        return math.prod(self.shape)
 
-    def entries_before(self, position: int | np.ndarray) -> np.ndarray:
+    @property
+    def indices(self) -> np.ndarray:
+        """The tracked positions as int64, also when they are all tracked."""
+        return np.arange(self.size) if self.positions is None else self.positions.astype(np.int64)
+
+    def entries_before(self, position: np.ndarray) -> np.ndarray:
         """How many tracked positions lie below each of `position`."""
         wanted = np.asarray(position, np.int64)
         if self.positions is None:
@@ -67,12 +84,6 @@ def shape_problem(shape: Sequence[int]) -> str | None:
     return None
 
 
-def position_dtype(size: int) -> type:
-    """The narrowest type that the kernels take for positions in a tensor of this size."""
-    return np.uint32 if size <= 2**32 else np.int64
-
-
-def spans(start: int, stop: int, step: int) -> Iterator[slice]:
-    """Cut start..stop into slices of `step`, or of one if that is less."""
-    step = max(1, step)
-    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+def fits(known: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether two shapes agree. An extent below 1 is unknown, and agrees with any."""
+    return len(known) == len(shape) and all(a == b or min(a, b) < 1 for a, b in zip(known, shape))

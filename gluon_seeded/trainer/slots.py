@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import mxnet as mx
 from mxnet import gluon, nd
 
-from .._mx import arrays, blocks
+from .._mx import arrays, copies, parameter
 from ..weight import SeededWeight
 
 
-class Entry:
+class Slot:
     """An ordinary Parameter. `index` is what the optimizer knows it by."""
 
     def __init__(self, param: Any, index: int) -> None:
@@ -24,7 +26,7 @@ class Entry:
 
     @property
     def is_ready(self) -> bool:
-        return not blocks.pending_initialization(self.param)
+        return not parameter.pending(self.param)
 
     def contexts(self) -> list[mx.Context]:
         return self.param.list_ctx()
@@ -35,6 +37,18 @@ class Entry:
     def grads(self) -> list[nd.NDArray]:
         return [array.as_nd_ndarray() for array in self.param.list_grad()]
 
+    def gradient_values(self) -> np.ndarray:
+        """The first context's gradient. Do not write to it."""
+        return arrays.read(self.grads()[0])
+
+    def scale_gradient(self, factor: float) -> None:
+        grad = self.grads()[0]
+        grad *= factor
+
+    def clear_gradient(self, replica: int) -> None:
+        grad = self.grads()[replica]
+        nd.zeros_like(grad, out=grad)
+
     def freshness(self) -> list[bool]:
         return [arrays.is_fresh(array) for array in self.data()]
 
@@ -43,11 +57,23 @@ class Entry:
             arrays.set_fresh(array, False)
 
 
-class SeededEntry(Entry):
+class SeededSlot(Slot):
     param: SeededWeight
 
+    @property
+    def is_ready(self) -> bool:
+        return self.param.is_ready
+
     def grads(self) -> list[nd.NDArray]:
+        self.param.slice.variables()
         return self.param.slice.grads
+
+    def gradient_values(self) -> np.ndarray:
+        return arrays.writable(self.grads()[0])
+
+    def clear_gradient(self, replica: int) -> None:
+        super().clear_gradient(replica)
+        self.param.capture.clear(replica)
 
     def freshness(self) -> list[bool]:
         if self.param.slice.missed_a_gradient:
@@ -59,7 +85,6 @@ class SeededEntry(Entry):
 
     def mark_stale(self) -> None:
         self.param.slice.mark_stale()
-        self.param.slice.forget_sources()
 
 
 class BareArray:
@@ -69,7 +94,7 @@ class BareArray:
     lr_mult = wd_mult = 1.0
 
     def __init__(self, name: str, array: nd.NDArray) -> None:
-        if isinstance(array, arrays.ReadOnly):
+        if isinstance(array, copies.ReadOnly):
             raise ValueError(f"{name} is a copy of a seeded weight; pass the weight itself")
         if array.grad is None:
             raise ValueError(f"{name} has no gradient; call attach_grad() on it first")
@@ -85,8 +110,8 @@ class BareArray:
         return [self._array.grad]
 
 
-def collect(params: Any) -> list[Entry]:
-    """An entry for each distinct item, in the order given, which for a net is structural.
+def collect(params: Any) -> list[Slot]:
+    """A slot for each distinct item, in the order given, which for a net is structural.
 
     Indices follow the sorted names, as in `gluon.Trainer`. That order depends on Gluon's name
     counters, so nothing that is saved, or compared between workers, relies on it.
@@ -101,23 +126,23 @@ def collect(params: Any) -> list[Entry]:
         raise ValueError(
             f"params must be a list or dict of Parameters, not {type(params).__name__}"
         )
-    entries: dict[int, Entry] = {}
+    slots: dict[int, Slot] = {}
     for key, item in items.items():
         if isinstance(item, SeededWeight):
-            entry: Entry = SeededEntry(item, indices[key])
+            slot: Slot = SeededSlot(item, indices[key])
         elif isinstance(item, nd.NDArray):
-            entry = Entry(BareArray(f"params[{key!r}]", item), indices[key])
+            slot = Slot(BareArray(f"params[{key!r}]", item), indices[key])
         elif not isinstance(item, gluon.Parameter):
             raise ValueError(
                 f"params[{key!r}] is a {type(item).__name__}, not a Parameter or NDArray"
             )
-        elif blocks.is_sparse(item):
+        elif parameter.is_sparse(item):
             raise ValueError(
                 f"{item.name} has sparse storage; give it to a gluon.Trainer of its own"
             )
         else:
-            entry = Entry(item, indices[key])
-        entries.setdefault(id(item), entry)
-    if not entries:
+            slot = Slot(item, indices[key])
+        slots.setdefault(id(item), slot)
+    if not slots:
         raise ValueError("params is empty, so there is nothing to train")
-    return list(entries.values())
+    return list(slots.values())

@@ -10,11 +10,8 @@ from typing import IO
 
 import numpy as np
 
-import mxnet as mx
-from mxnet import autograd, nd
-
-from .._mx import arrays
-from ..kernels import TILE, Tensor, spans
+from ..kernels import TILE, spans
+from .matrix import Matrix
 
 
 class Source(ABC):
@@ -23,7 +20,7 @@ class Source(ABC):
     rows: np.ndarray | None = None
     """The sorted rows outside which the gradient is zero, if there are any."""
 
-    def sample(self, w: Tensor, out: np.ndarray) -> None:
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
         """Add the gradient at the tracked positions to `out`. Most sources have a faster way."""
         for span in spans(0, w.rows, TILE // w.cols):
             rows = np.arange(span.start, span.stop)
@@ -33,7 +30,7 @@ class Source(ABC):
             out[entries] += tile.reshape(-1)[places]
 
     @abstractmethod
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         """Add these rows of the gradient to `tile`. They are consecutive if `self.rows` is None."""
 
     def kept(self, shelf: Shelf) -> Source:
@@ -47,10 +44,10 @@ class Whole(Source):
     def __init__(self, gradient: np.ndarray) -> None:
         self._gradient = gradient.reshape(-1)
 
-    def sample(self, w: Tensor, out: np.ndarray) -> None:
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
         out += self._gradient if w.positions is None else self._gradient[w.positions]
 
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         tile += self._gradient.reshape(w.rows, w.cols)[rows[0] : rows[-1] + 1]
 
     def kept(self, shelf: Shelf) -> Source:
@@ -88,47 +85,6 @@ class _Shelved(Source):
     def __init__(self, shelf: Shelf, start: int) -> None:
         self._shelf, self._start = shelf, start
 
-    def add_to(self, w: Tensor, rows: np.ndarray, tile: np.ndarray) -> None:
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         data = self._shelf.read(self._start + int(rows[0]) * tile[0].nbytes, tile.nbytes)
         tile += np.frombuffer(data, tile.dtype).reshape(tile.shape)
-
-
-class Ledger:
-    """The sources whose sum is in one context's slice gradient.
-
-    A use cannot tell which backward pass it is in, so autograd does the counting: each use sends
-    a gradient of 1 to a counter with the slice's own `grad_req`. The counter is then overwritten
-    or added to just as the slice is, and says how many of the latest sources are in force.
-    """
-
-    def __init__(self, ctx: mx.Context, grad_req: str) -> None:
-        self._sources: list[Source] = []
-        self._shelf = Shelf()
-        self._counter, self._count, self._turn = (nd.zeros(1, ctx) for _ in range(3))
-        autograd.mark_variables(self._counter, self._count, grad_req)
-
-    def tokens(self) -> list[nd.NDArray]:
-        """The two extra inputs of a use. It owes the first a gradient of 1."""
-        if self._sources:
-            self.sources()
-        # All markers write to one array, so the engine runs the uses in the order of their passes.
-        marker = self._counter.detach()
-        autograd.mark_variables(marker, self._turn)
-        return [self._counter, marker]
-
-    def add(self, source: Source) -> None:
-        self._sources.append(source.kept(self._shelf))
-
-    def sources(self) -> list[Source]:
-        """Those in force, once the backward passes in flight have ended."""
-        count = np.nan_to_num(arrays.read(self._count)[0])
-        if count < len(self._sources):
-            del self._sources[: len(self._sources) - int(count)]
-            self._shelf = Shelf()  # the old one goes with the last of its sources
-        return self._sources
-
-    def clear(self) -> None:
-        """Forget every source. The caller has waited for backward."""
-        if self._sources:
-            arrays.writable(self._count)[0] = 0
-            self._sources, self._shelf = [], Shelf()

@@ -1,30 +1,35 @@
 /* What the binding (module.c) and the loops (loops.h) share. */
-#ifndef GS_TENSOR_H
-#define GS_TENSOR_H
+#ifndef GS_JOB_H
+#define GS_JOB_H
 
 #include <stdint.h>
 
-enum { CONSTANT, UNIFORM, NORMAL };
+enum { CONSTANT, UNIFORM, NORMAL, KINDS };
 
-/* A rows x cols matrix: generated values, plus `count` deltas. */
+/* The values under the deltas. bases.h has the functions of each kind. */
 typedef struct {
-    uint64_t seed;
     int kind;
+    uint64_t seed;
     float scale;
+} Base;
+
+/* A rows x cols matrix: a base, plus `count` deltas. */
+typedef struct {
+    Base base;
     int64_t rows, cols, count;
     const void *positions; /* sorted; NULL when every position is tracked */
     int wide;              /* positions are int64, not uint32 */
     float *delta;
-} Tensor;
+} Matrix;
 
-/* The operands of one call. Each loop in loops.h says which it reads. */
+/* The operands of one call, named as in reference.py. */
 typedef struct {
-    Tensor w;
-    const float *x, *dy;
+    Matrix w;
+    const float *x, *dy, *updated, *gains;
     float *out;
     const int64_t *ids;
     uint16_t *ages;
-    int64_t start, length, batch, groups;
+    int64_t start, length, batch, groups, gain_count;
     float keep;
     int64_t span; /* rows, columns or entries per task; the loop sets it */
 } Job;

@@ -1,0 +1,103 @@
+"""The stock layers' arguments, which they keep in private attributes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mxnet import gluon
+
+Shape = tuple[int, ...]
+
+
+class Convolution(NamedTuple):
+    channels: int
+    layout: str
+    groups: int
+    window: tuple[Shape, Shape, Shape, Shape]
+    """The kernel, stride, padding and dilation."""
+    extra: Shape | None
+    """The output padding of a transposed convolution, and None for any other."""
+
+
+class Recurrence(NamedTuple):
+    mode: str
+    layout: str
+    layers: int
+    sides: str
+    """"l", or "lr" if it runs both ways."""
+    dropout: float
+    projection_size: int | None
+    state_clip_min: float | None
+    state_clip_max: float | None
+    state_clip_nan: bool
+    use_sequence_length: bool
+
+
+def convolution(layer: gluon.Block) -> Convolution:
+    options = layer._kwargs
+    layout = options["layout"]
+    kernel, stride, pad, dilate = (
+        tuple(options[name]) or (int(name != "pad"),) * (len(layout) - 2)
+        for name in ("kernel", "stride", "pad", "dilate")
+    )
+    window = kernel, stride, pad, dilate
+    return Convolution(layer._channels, layout, options["num_group"], window, options.get("adj"))
+
+
+def recurrence(layer: gluon.Block) -> Recurrence:
+    return Recurrence(
+        layer._mode,
+        layer._layout,
+        layer._num_layers,
+        "lr"[: layer._dir],
+        layer._dropout,
+        layer._projection_size,
+        layer._lstm_state_clip_min,
+        layer._lstm_state_clip_max,
+        layer._lstm_state_clip_nan,
+        layer._use_sequence_length,
+    )
+
+
+def flattens(dense: gluon.Block) -> bool:
+    return dense._flatten
+
+
+def units(dense: gluon.Block) -> int:
+    return dense._units
+
+
+def count_step(cell: gluon.Block) -> None:
+    """What a cell's stock `forward` does first."""
+    cell._counter += 1
+
+
+def is_unwatched_relu(block: gluon.Block | None) -> bool:
+    """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
+    if block is None or type(block) is not gluon.nn.Activation:
+        return False
+    return block._act_type == "relu" and not (block._forward_hooks or block._forward_pre_hooks)
+
+
+class OwnKernel:
+    """For a recurrent layer that runs `run_sequence` in the place of the fused operator."""
+
+    def run_sequence(self, inputs: Any, states: Any, lengths: Any, weights: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _forward_kernel(
+        self, F: Any, inputs: Any, states: Any, lengths: Any, **weights: Any
+    ) -> Any:
+        return self.run_sequence(inputs, states, lengths, weights)
+
+
+class SavesWhatPersists:
+    """For a block whose Parameters may ask, by `persistent = False`, to stay out of files."""
+
+    def _collect_params_with_prefix(self, prefix: str = "") -> dict[str, gluon.Parameter]:
+        named = super()._collect_params_with_prefix(prefix)  # type: ignore[misc]
+        return {name: param for name, param in named.items() if persists(param)}
+
+
+def persists(param: Any) -> bool:
+    return getattr(param, "persistent", True)

@@ -1,0 +1,128 @@
+"""The private hooks through which Gluon's containers and Trainer reach a Parameter."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import gluon, nd
+
+from . import arrays
+
+
+class Pending(NamedTuple):
+    """The arguments of an `initialize` call that is waiting for the Parameter's shape."""
+
+    init: Any
+    contexts: list[mx.Context]
+    default_init: Any
+
+
+def pending(param: Any) -> Pending | None:
+    waiting = getattr(param, "_deferred_init", ())
+    return Pending(*waiting[:3]) if waiting else None
+
+
+def defer(param: gluon.Parameter, waiting: Pending | None) -> None:
+    param._deferred_init = (*waiting, None) if waiting else ()
+
+
+def set_shape(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
+    """Unlike assignment, this can change an extent that is known."""
+    param._shape, param._var = shape, None
+
+
+def raise_uninitialized(param: gluon.Parameter) -> NoReturn:
+    """Raise the error with which a stock Parameter says that it has no values."""
+    param._check_and_get(None, None)
+    raise AssertionError("unreachable")
+
+
+def is_initialized(param: gluon.Parameter) -> bool:
+    """Whether an ordinary Parameter holds values, or has been given some to hold."""
+    return param._data is not None or bool(
+        param._deferred_init and param._deferred_init[3] is not None
+    )
+
+
+def is_sparse(param: gluon.Parameter) -> bool:
+    return param._stype != "default"
+
+
+def has_sparse_gradient(param: gluon.Parameter) -> bool:
+    return param._grad_stype != "default"
+
+
+def load_values(param: gluon.Parameter, values: nd.NDArray, ctx: Any = None) -> None:
+    """Give a Parameter values, whether or not it is initialized."""
+    param._load_init(values, ctx)
+
+
+def saved_values(param: gluon.Parameter) -> nd.NDArray:
+    """What `save_parameters` would store: the mean over the contexts."""
+    return param._reduce()
+
+
+class Virtual(gluon.Parameter):
+    """A Parameter that has no data or gradient arrays of Gluon's. Its subclass has the values."""
+
+    loads = 0
+    """How often its values have been replaced whole."""
+
+    def complete_shape(self, shape: Any) -> None:
+        raise NotImplementedError
+
+    def to_file(self) -> np.ndarray:
+        """The array that stands for it in a `.params` file."""
+        raise NotImplementedError
+
+    def from_file(self, values: np.ndarray, ctx: Any, cast: bool) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def after_loading(params: list[Any]) -> None:
+        """Called once for all that one file has given values."""
+        raise NotImplementedError
+
+    def _finish_deferred_init(self) -> None:
+        self.complete_shape(self.shape)
+
+    def _reduce(self) -> nd.NDArray:
+        return arrays.flavoured(arrays.from_numpy(self.to_file(), mx.cpu()))
+
+    def _load_init(
+        self, data: nd.NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current"
+    ) -> None:
+        self.from_file(arrays.read(data), ctx, cast_dtype and dtype_source == "current")
+
+    def _set_trainer(self, trainer: Any) -> NoReturn:
+        raise TypeError(
+            f"gluon.Trainer cannot update {self.name}, which stores only a slice of its values. "
+            "Use gs.Trainer (gluon_seeded.Trainer), which takes the same arguments."
+        )
+
+
+class Replaced(gluon.Parameter):
+    """A stock Parameter that `convert` took out of a net. Another net may still hold it."""
+
+    def _check_and_get(self, arr_list: Any, ctx: Any) -> Any:
+        if self._data is None:
+            self.initialize()
+        warnings.warn(self._news(), stacklevel=3)
+        return super()._check_and_get(arr_list, ctx)
+
+    def initialize(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(self._news())
+
+    def _load_init(self, *_: Any, **__: Any) -> NoReturn:
+        self.initialize()
+
+    def _news(self) -> str:
+        return (
+            f"gs.convert replaced {self.name} by a seeded weight, and this is the old Parameter. "
+            "Call collect_params() again; convert blocks that share weights in one call, under a "
+            "common parent."
+        )

@@ -1,0 +1,80 @@
+"""The private side of `gluon.Trainer` and of its optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mxnet import gluon
+from mxnet.optimizer import Optimizer
+
+from ..interrupts import uninterrupted
+
+
+class TrainerBase(gluon.Trainer):
+    """The stock public methods, over the hooks that subclasses such as Horovod's override.
+
+    The stock constructor is not called: it registers with each Parameter, and that is where seeded
+    weights refuse a stock trainer.
+    """
+
+    def __init__(self, params: list[Any], optimizer: Optimizer) -> None:
+        self._params, self._optimizer, self._scale = params, optimizer, optimizer.rescale_grad
+
+    @uninterrupted
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Sum the gradients over contexts and workers, then `update`."""
+        self._check_step(batch_size, ignore_stale_grad)
+        self._allreduce_grads()
+        self._optimizer.rescale_grad = self._scale / batch_size
+        self._update(ignore_stale_grad)
+
+    @uninterrupted
+    def allreduce_grads(self) -> None:
+        """Replace each gradient by its sum over contexts and workers."""
+        self._check_step(1, True)
+        self._allreduce_grads()
+
+    @uninterrupted
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Update with the gradients divided by `batch_size`, and select positions if that is due.
+
+        A NaN or infinite slice gradient raises FloatingPointError, and changes nothing.
+        """
+        self._check_step(batch_size, ignore_stale_grad)
+        self._optimizer.rescale_grad = self._scale / batch_size
+        self._update(ignore_stale_grad)
+
+    def _check_step(self, batch_size: float, ignore_stale: bool) -> None:
+        raise NotImplementedError
+
+    def _allreduce_grads(self) -> None:
+        self._sum_gradients()
+
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        self._apply_gradients()
+
+
+def update_counts(optimizer: Optimizer) -> dict[int, int]:
+    """How many updates each index has had: the optimizer's own table."""
+    return optimizer._index_update_count
+
+
+def start_step(optimizer: Optimizer, indices: Sequence[int]) -> None:
+    """Advance the schedule now, or an index that was frozen for a while gets last step's rate."""
+    counts = {update_counts(optimizer).get(index, optimizer.begin_num_update) for index in indices}
+    if len(counts) > 1:
+        optimizer.num_update = max(optimizer.num_update, max(counts) + 1)
+
+
+def rates(optimizer: Optimizer, index: int) -> tuple[float, float]:
+    """The learning rate and weight decay of an index, with schedule and multipliers applied."""
+    return optimizer._get_lr(index), optimizer._get_wd(index)
+
+
+NOT_STATE = {
+    *("rescale_grad", "allow_np_array", "aggregate_num", "sym_info", "lr_scheduler"),
+    *("param_dict", "idx2name", "lr_mult", "wd_mult"),
+    *("_index_update_count", "_all_index_update_counts"),
+}
+"""An optimizer's attributes that depend on the process or the last batch, or are saved apart."""

@@ -1,0 +1,92 @@
+/* The table of base kinds, and the one tile producer that all products use. */
+#include "generator.h"
+#include "job.h"
+
+enum { GATHER = 1024 }; /* the most positions in one call of `gather` */
+
+typedef struct {
+    /* out[i] = the value at start + i */
+    void (*fill)(const Base *base, uint64_t start, int64_t length, float *restrict out);
+    /* out[i] = the value at positions[i] */
+    void (*gather)(const Base *base, const uint64_t *positions, int count, float *restrict out);
+} Kind;
+
+static void fill_constant(const Base *base, uint64_t start, int64_t length, float *restrict out) {
+    (void)start;
+    for (int64_t i = 0; i < length; i++) out[i] = base->scale;
+}
+
+static void gather_constant(const Base *base, const uint64_t *positions, int count, float *restrict out) {
+    (void)positions;
+    fill_constant(base, 0, count, out);
+}
+
+#define GENERATED(shape)                                                                                     \
+    static void fill_##shape(const Base *base, uint64_t start, int64_t length, float *restrict out) {        \
+        const float scale = base->scale;                                                                     \
+        for (int n; length > 0; start += n, out += n, length -= n) {                                         \
+            n = BLOCK - start % BLOCK;                                                                       \
+            if (n > length) n = (int)length;                                                                 \
+            Walk walk = walk_from(base->seed, start);                                                        \
+            _Pragma("GCC unroll 4")                                                                          \
+            for (int i = 0; i < n; i++, walk.counter += walk.stride) out[i] = shape(walk.counter, scale);    \
+        }                                                                                                    \
+    }                                                                                                        \
+    static void gather_##shape(const Base *base, const uint64_t *positions, int count, float *restrict out) { \
+        const float scale = base->scale;                                                                     \
+        uint32_t counters[GATHER];                                                                           \
+        counters_at(base->seed, positions, count, counters);                                                 \
+        for (int i = 0; i < count; i++) out[i] = shape(counters[i], scale);                                  \
+    }
+GENERATED(uniform)
+GENERATED(normal)
+
+static const Kind kinds[KINDS] = {
+    [CONSTANT] = {fill_constant, gather_constant},
+    [UNIFORM] = {fill_uniform, gather_uniform},
+    [NORMAL] = {fill_normal, gather_normal},
+};
+
+static inline uint64_t position_of(const Matrix *w, int64_t entry) {
+    return w->wide ? ((const uint64_t *)w->positions)[entry] : ((const uint32_t *)w->positions)[entry];
+}
+
+/* out[i] = the base under entry first + i. */
+static inline void base_under(const Matrix *w, int64_t first, int count, float *restrict out) {
+    const Kind *kind = &kinds[w->base.kind];
+    if (!w->positions) {
+        kind->fill(&w->base, first, count, out);
+        return;
+    }
+    uint64_t positions[GATHER];
+    for (int n; count > 0; first += n, out += n, count -= n) {
+        n = count < GATHER ? count : GATHER;
+        for (int i = 0; i < n; i++) positions[i] = position_of(w, first + i);
+        kind->gather(&w->base, positions, n, out);
+    }
+}
+
+/* The first entry, from `low` on, whose position is at least `position`. */
+static inline int64_t seek(const Matrix *w, int64_t low, uint64_t position) {
+    if (!w->positions) return 0;
+    int64_t reach = 1;
+    while (low + reach <= w->count && position_of(w, low + reach - 1) < position)
+        low += reach, reach *= 2;
+    while (reach /= 2)
+        if (low + reach <= w->count) low += position_of(w, low + reach - 1) < position ? reach : 0;
+    return low;
+}
+
+/* out[i] = the weight at start + i. `entry` comes from seek(); the next one is returned. */
+static inline int64_t build(const Matrix *w, uint64_t start, int64_t length, float *restrict out,
+                            int64_t entry) {
+    kinds[w->base.kind].fill(&w->base, start, length, out);
+    if (!w->positions) {
+        for (int64_t i = 0; i < length; i++) out[i] += w->delta[start + i];
+        return 0;
+    }
+    /* The comparison is unsigned, so even unsorted positions cannot write outside `out`. */
+    for (uint64_t at; entry < w->count && (at = position_of(w, entry) - start) < (uint64_t)length; entry++)
+        out[at] += w->delta[entry];
+    return entry;
+}

@@ -1,0 +1,49 @@
+"""What the kernels ask of their arguments, and the sizes that they work in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+TILE = 1 << 17
+"""How many values of a weight, or of its dense gradient, exist at once."""
+
+
+class Base(Protocol):
+    """The values under a weight's deltas. Its twin is an entry of the table in c/bases.h."""
+
+    def fill(self, start: int, out: np.ndarray) -> None:
+        """Write the values at consecutive flat positions, from `start`, to the vector `out`."""
+
+    def gather(self, positions: np.ndarray, out: np.ndarray) -> None:
+        """Write the values at a vector of flat positions to `out`."""
+
+
+class Weight(Protocol):
+    """What the kernels read of a `core.Matrix`."""
+
+    @property
+    def base(self) -> Base: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def cols(self) -> int: ...
+    @property
+    def positions(self) -> np.ndarray | None: ...
+    @property
+    def delta(self) -> np.ndarray: ...
+    def entries_before(self, position: np.ndarray) -> np.ndarray: ...
+    def entries_in_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def position_dtype(size: int) -> type:
+    """The narrowest type that the kernels take for positions in a weight of this size."""
+    return np.uint32 if size <= 2**32 else np.int64
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+    """Cut start..stop into slices of `step`, or of one if that is less."""
+    step = max(1, step)
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))

@@ -1,0 +1,199 @@
+"""A trainer's state as JSON and arrays, and back."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import gluon, nd
+
+from .._mx import arrays, graph
+from .._mx import trainer as private
+from ..codec.container import Arrays
+from ..codec.errors import require
+from ..core import Matrix
+from ..interrupts import uninterrupted
+from . import attributes, optimizers
+from .arena import History
+from .slots import SeededSlot, Slot
+from .state import State
+
+
+def describe(state: State, stored: Arrays) -> dict[str, Any]:
+    """The trainer's part of a file's header. Its arrays are added to `stored`."""
+    graph.settle()
+    if state.arena is not None and not state.arena.is_current():
+        state.build_arena(state.histories())
+    optimizer, histories = state.optimizer, state.histories()
+    items = []
+    for slot in _saved_slots(state):
+        item: dict[str, Any] = {
+            "seeded": isinstance(slot, SeededSlot),
+            "updates": private.update_counts(optimizer).get(slot.index),
+        }
+        if slot.param in histories:
+            positions, ages, leaves, decayed = histories[slot.param]
+            item["positions"] = _fingerprint(positions)
+            item["ages"] = stored.add(ages)
+            item["state"] = [stored.add(leaf) for leaf in leaves]
+            item["decayed"] = None if decayed is None else stored.add(decayed)
+        elif slot.index in state.ordinary:
+            leaves = optimizers.leaves(state.ordinary[slot.index])
+            if not all(isinstance(leaf, nd.NDArray) for leaf in leaves):
+                raise ValueError(f"The optimizer's state for {slot.name} is not made of NDArrays")
+            item["state"] = [stored.add(arrays.read(leaf)) for leaf in leaves]
+        items.append(item)
+    return {
+        "steps": state.steps,
+        "optimizer": attributes.describe(optimizer, private.NOT_STATE),
+        "scheduler": attributes.describe(optimizer.lr_scheduler),
+        "selection": {"class": type(state.rule).__name__, "state": state.rule.state},
+        "settings": _settings(state),
+        "entries": items,
+    }
+
+
+def prepare(
+    state: State,
+    saved: Any,
+    stored: Arrays,
+    incoming: Mapping[gluon.Parameter, Matrix | np.ndarray],
+) -> Callable[[], None]:
+    """Check a saved state against the trainer's, and return the function that puts it in place.
+
+    `incoming` holds the values that the same file is about to give the Parameters.
+    """
+    require(saved is not None, "it holds no trainer state")
+    optimizer, slots, items = state.optimizer, _saved_slots(state), saved["entries"]
+    changes = attributes.changes("optimizer", optimizer, saved["optimizer"], private.NOT_STATE)
+    changes += attributes.changes("scheduler", optimizer.lr_scheduler, saved["scheduler"])
+    require(
+        [item["seeded"] for item in items] == [isinstance(slot, SeededSlot) for slot in slots],
+        f"its trainer had other parameters ({len(items)}) than this one ({len(slots)})",
+    )
+    counts = {
+        s.index: item["updates"] for s, item in zip(slots, items) if item["updates"] is not None
+    }
+    steps = saved["steps"]
+    require(all(type(n) is int and n >= 0 for n in [steps, *counts.values()]), "a count is invalid")
+    same_rule = saved["selection"]["class"] == type(state.rule).__name__
+    rule_state = saved["selection"]["state"]
+    require(rule_state is None or isinstance(rule_state, dict), "its selection state is invalid")
+
+    # A weight that is frozen here may learn once it is loaded.
+    learning = [s for s in slots if s.learns or _has_deltas(incoming.get(s.param))]
+    places = {tuple(s.contexts()) for s in learning if isinstance(s.param, gluon.Parameter)}
+    require(len(places) < 2, "the weights that learn in it are on different contexts in the net")
+
+    # The saved settings decide the state's structure: SGD has one only with momentum.
+    probe = object.__new__(type(optimizer))
+    vars(probe).update(vars(optimizer), **changes[0][1])
+    histories, ordinary = {}, {}
+    for slot, item in zip(slots, items):
+        if "state" not in item:
+            continue
+        values = incoming.get(slot.param)
+        require(values is not None or slot.is_ready, f"load {slot.name}'s values first")
+        leaves = [stored.get(number) for number in item["state"]]
+        if isinstance(slot, SeededSlot):
+            w = values if isinstance(values, Matrix) else slot.param.slice.matrix
+            histories[slot.param] = _history(slot, item, leaves, stored, w.positions, len(w.delta))
+            shape, dtype = w.delta.shape, w.delta.dtype
+        else:
+            array = values if isinstance(values, np.ndarray) else slot.data()[0]
+            ordinary[slot], shape, dtype = leaves, array.shape, array.dtype
+        _check_state(probe, slot, leaves, shape, dtype)
+    _warn_of_other_settings(state, saved)
+
+    @uninterrupted
+    def restore() -> None:
+        graph.settle()
+        for owner, values in changes:
+            vars(owner).update(values)
+        private.update_counts(optimizer).clear()
+        private.update_counts(optimizer).update(counts)
+        if same_rule:
+            state.rule.state = rule_state
+        state.steps = steps
+        state.ordinary.clear()
+        for slot, leaves in ordinary.items():
+            for leaf, array in zip(optimizers.leaves(state.ordinary_state(slot)), leaves):
+                arrays.from_numpy(array, leaf.ctx).copyto(leaf)
+        state.build_arena(histories)
+        state.announce()
+
+    return restore
+
+
+def _settings(state: State) -> dict[str, Any]:
+    """What the user gave the trainer, and a file does not restore."""
+    rule = attributes.plain(state.rule, ["state"])
+    return {
+        **attributes.plain(state, ["steps", "selects_next", "arena", "slots"]),
+        **{f"{type(state.rule).__name__}.{name}": value for name, value in rule.items()},
+    }
+
+
+def _warn_of_other_settings(state: State, saved: dict[str, Any]) -> None:
+    ours = {"selection": type(state.rule).__name__, **_settings(state)}
+    theirs = {"selection": saved["selection"]["class"], **saved.get("settings", {})}
+    if differences := [
+        f"{name} was {value}, and is {ours[name]}"
+        for name, value in theirs.items()
+        if ours.get(name, value) != value
+    ]:
+        warnings.warn(
+            f"Training resumes with this trainer's settings, not the saved ones: "
+            f"{'; '.join(differences)}.",
+            stacklevel=4,
+        )
+
+
+def _saved_slots(state: State) -> list[Slot]:
+    return [slot for slot in state.slots if not isinstance(slot.param, gluon.Constant)]
+
+
+def _has_deltas(values: Matrix | np.ndarray | None) -> bool:
+    return isinstance(values, Matrix) and len(values.delta) > 0
+
+
+def _fingerprint(positions: np.ndarray | None) -> int | None:
+    return None if positions is None else zlib.crc32(positions.data)
+
+
+def _history(
+    slot: Slot,
+    item: dict[str, Any],
+    state: list[np.ndarray],
+    stored: Arrays,
+    positions: np.ndarray | None,
+    count: int,
+) -> History:
+    ages = stored.get(item["ages"])
+    require(
+        item["positions"] == _fingerprint(positions) and ages.shape == (count,),
+        f"it was saved when {slot.name} tracked other positions; load the parameters that were "
+        "saved with it first",
+    )
+    decayed = None if item["decayed"] is None else stored.get(item["decayed"])
+    require(ages.dtype == np.uint16, f"the ages of {slot.name} are invalid")
+    require(decayed is None or decayed.shape == ages.shape, f"the decay of {slot.name} is invalid")
+    return History(positions, ages, state, decayed)
+
+
+def _check_state(
+    optimizer: mx.optimizer.Optimizer,
+    slot: Slot,
+    state: list[np.ndarray],
+    shape: tuple[int, ...],
+    dtype: Any,
+) -> None:
+    template = optimizer.create_state_multi_precision(slot.index, nd.zeros(shape, dtype=dtype))
+    expected = [(leaf.shape, np.dtype(leaf.dtype)) for leaf in optimizers.leaves(template)]
+    found = [(leaf.shape, leaf.dtype) for leaf in state]
+    require(found == expected, f"the optimizer state of {slot.name} is {found}, not {expected}")

@@ -1,0 +1,92 @@
+"""The two halves of a step: summing the gradients, and applying them."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from mxnet import autograd, nd
+
+from .._mx import trainer as private
+from ..distributed import Cluster
+from .reselect import Reselection, is_finite
+from .slots import SeededSlot, Slot
+from .state import State
+
+
+def sum_gradients(due: list[Slot], cluster: Cluster | None) -> None:
+    """Replace each gradient by its sum over contexts and workers. A stale one counts as zero."""
+    if cluster is None and all(len(slot.contexts()) == 1 for slot in due):
+        return
+    for slot in due:
+        total, *others = slot.grads()
+        for replica, fresh in enumerate(slot.freshness()):
+            if not fresh:
+                slot.clear_gradient(replica)
+        for grad in others:
+            nd.elemwise_add(total, grad.as_in_context(total.ctx), out=total)
+    if cluster is not None:
+        cluster.all_reduce([slot.grads()[0] for slot in due])
+    for total, *others in (slot.grads() for slot in due):
+        for grad in others:
+            total.copyto(grad)
+
+
+def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> None:
+    """Update, and select if that is due. Whatever can refuse the gradients comes first."""
+    optimizer, arena = state.optimizer, state.arena
+    seeded = [slot for slot in due if isinstance(slot, SeededSlot)]
+    _refuse_non_finite([slot.name for slot in seeded if not is_finite(slot.gradient_values())])
+    members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
+    with autograd.pause():
+        scale = _clip(due, state.clip_global_norm) * optimizer.rescale_grad
+        calls = {s.index: partial(_update, state, s) for s in due if not isinstance(s, SeededSlot)}
+        if arena is not None:
+            calls.update({r[0].index: partial(arena.optimize, r) for r in arena.runs(members)})
+        private.start_step(optimizer, [slot.index for slot in due])
+        # In the order of gluon.Trainer, which matters to optimizers that draw or anneal.
+        for index in sorted(calls):
+            calls[index]()
+        state.steps += 1
+        try:
+            if arena is not None:
+                arena.commit(members, state.delta_decay)
+                if state.selects_next:
+                    Reselection(arena, optimizer, cluster, scale).run(
+                        state.rule, state.steps, members
+                    )
+        finally:
+            for slot in due:
+                slot.mark_stale()
+            state.announce()
+
+
+def _update(state: State, slot: Slot) -> None:
+    values, *others = slot.data()
+    history = state.ordinary_state(slot)
+    state.optimizer.update_multi_precision(slot.index, values, slot.grads()[0], history)
+    for array in others:
+        values.copyto(array)
+
+
+def _clip(due: list[Slot], limit: float | None) -> float:
+    """Scale the gradients down to a joint norm of `limit`, and return the factor."""
+    if limit is None:
+        return 1.0
+    flats = (slot.gradient_values().reshape(-1) for slot in due)
+    squares = [np.einsum("i,i", flat, flat, dtype=np.float64) for flat in flats]
+    _refuse_non_finite([s.name for s, square in zip(due, squares) if not math.isfinite(square)])
+    factor = min(1.0, limit / (math.sqrt(sum(squares)) + 1e-8))
+    if factor < 1:
+        for slot in due:
+            slot.scale_gradient(factor)
+    return factor
+
+
+def _refuse_non_finite(names: list[str]) -> None:
+    if names:
+        raise FloatingPointError(
+            f"A NaN or infinite gradient reached {', '.join(names)}. Nothing was updated."
+        )

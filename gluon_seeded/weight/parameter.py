@@ -1,0 +1,268 @@
+"""`SeededWeight`: the Parameter that Gluon sees, over a plain `Matrix`."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import nd
+
+from .._mx import arrays, graph, parameter, patches
+from ..codec import CheckpointError, record
+from ..core import Capture, Matrix
+from ..core.matrix import fits
+from ..interrupts import uninterrupted
+from . import initializers, materialize
+from .settings import Settings, check_dtype, warn_of_other_budget
+from .storage import Slice
+
+NO_SYMBOLS = (
+    "Seeded layers cannot be hybridized or traced with Symbols: they build their weights in Python "
+    "at each call. Leave hybridize() out while training; to hybridize or export, use "
+    "gs.to_dense(net). A HybridBlock also traces its children when a Parameter of its own has a "
+    "deferred shape: give that one its full shape."
+)
+_completing = threading.RLock()  # a program may run one thread for each context
+
+
+class SeededWeight(parameter.Virtual):
+    """A tensor whose values are `generate(seed, position) + delta`, with few deltas stored.
+
+    Make one with `gs.get_weight`. It is a `Parameter` so that containers find, initialize, save
+    and load it, but `grad()` is the gradient of the tracked values only, and `data()` is a copy.
+    """
+
+    __module__ = "gluon_seeded"  # pickles name it there
+
+    def __init__(self, name: str, shape: Any, init: Any, settings: Settings) -> None:
+        self._slice: Slice | None = None
+        self.seed: int | None = None
+        """This tensor's own seed, from `initialize` on."""
+        self.settings, self.capture = settings, Capture()
+        self.pool = "shared"
+        """With whom it trades budget: "shared" with all, "alone", or "rows" for a lookup table."""
+        shape = (shape,) if isinstance(shape, Integral) else shape
+        if not isinstance(shape, Sequence) or not all(
+            isinstance(n, Integral) and int(n) >= -1 for n in shape
+        ):
+            raise ValueError(f"{name}: a shape is a tuple of sizes, not {shape!r}")
+        super().__init__(name, shape=tuple(map(int, shape)), init=init, allow_deferred_init=True)
+        if self.has_shape:
+            settings.count(name, self.shape)
+
+    def __repr__(self) -> str:
+        tracked = "" if self._slice is None else f", tracked={len(self._slice)}"
+        return f"SeededWeight {self.name} (shape={self.shape}{tracked})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}
+        if self._slice is not None:
+            state["record"] = record.encode(self._slice.read()), self._slice.contexts
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(
+            state, settings=Settings.from_plain(state["settings"]), capture=Capture()
+        )
+        if saved := self.__dict__.pop("record", None):
+            self.restore(record.decode(saved[0]), saved[1])
+
+    # Values
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has values: it is initialized or loaded, and its shape is known."""
+        return self._slice is not None
+
+    @property
+    def slice(self) -> Slice:
+        if self._slice is None:
+            parameter.raise_uninitialized(self)
+        return self._slice
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The tracked flat positions: sorted, int64, and built on demand."""
+        return self.slice.matrix.indices
+
+    @property
+    def delta(self) -> nd.NDArray:
+        """The stored update of each tracked position, writable."""
+        self.slice.delta_is_lent = True
+        return self.slice.lend(None)
+
+    @delta.setter
+    def delta(self, values: Any) -> None:
+        # Also the last part of `weight.delta -= update`.
+        values = values.asnumpy() if isinstance(values, nd.NDArray) else values
+        arrays.writable(self.slice.values)[:] = values
+
+    def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
+        """Build the whole tensor, read-only. Under `record()` its gradient goes to the slice."""
+        if patches.only_sizes_are_wanted():
+            return SimpleNamespace(size=self.slice.matrix.size)
+        return materialize.copy_for_user(self.slice, ctx)
+
+    def list_data(self) -> list[nd.NDArray]:
+        return [self.data(ctx) for ctx in self.slice.contexts]
+
+    def set_data(self, data: Any) -> None:
+        """Set every value of a weight that is tracked in full."""
+        self._merged(data.shape)
+        matrix = self._holding(data.asnumpy() if isinstance(data, nd.NDArray) else data)
+        if self._slice is None:
+            self.restore(matrix, self.list_ctx())
+        else:
+            self._slice.assign(matrix)
+
+    @uninterrupted
+    def restore(self, matrix: Matrix, contexts: Sequence[mx.Context] | None = None) -> None:
+        """Start afresh from these values, whatever this weight's own seed and budget."""
+        if contexts is None:
+            contexts = self.list_ctx() if self.is_ready or parameter.pending(self) else [mx.cpu()]
+        parameter.set_shape(self, matrix.shape)
+        if self._slice is None or self._slice.contexts != list(contexts):
+            self._slice = Slice(self.name, matrix, contexts, self._asked_grad_req, self.capture)
+        else:
+            self._slice.assign(matrix)
+            self._slice.zero_grad()
+        self._slice.mark_stale()
+        self.seed, self.loads = matrix.base.seed, self.loads + 1
+        parameter.defer(self, None)
+
+    def to_file(self) -> np.ndarray:
+        return np.frombuffer(record.encode(self.slice.read()), np.uint8)
+
+    def from_file(self, values: np.ndarray, ctx: Any, cast: bool) -> None:
+        try:
+            if values.dtype == np.uint8 and values.ndim == 1:
+                matrix = record.decode(values.data)
+            elif values.dtype != np.float32 and not cast:
+                raise ValueError(f"the file holds {values.dtype}; pass cast_dtype=True")
+            else:
+                self._merged(values.shape)
+                matrix = self._holding(values)
+            self._merged(matrix.shape)
+        except ValueError as error:
+            raise CheckpointError(f"Cannot load {self.name}: {error}") from None
+        self.restore(matrix, None if ctx is None else _contexts(ctx))
+
+    @staticmethod
+    def after_loading(params: list[SeededWeight]) -> None:
+        warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
+
+    def _holding(self, values: np.ndarray) -> Matrix:
+        count = len(self.slice) if self.is_ready else self.settings.count(self.name, values.shape)
+        if count < values.size:
+            raise ValueError(
+                f"{self.name} stores only some of its values, so it cannot take dense values, such "
+                "as pretrained ones. Write to `weight.delta`, or track it in full with budget=1.0."
+            )
+        return Matrix.dense(values, self.seed or 0)
+
+    # Gradients
+
+    @property
+    def grad_req(self) -> str:
+        frozen = self.settings.budget == 0 if self._slice is None else len(self._slice) == 0
+        return "null" if frozen else self._asked_grad_req
+
+    @grad_req.setter
+    def grad_req(self, req: str) -> None:
+        if req not in ("write", "add", "null"):
+            raise ValueError(f"{self.name}: grad_req must be write, add or null, not {req!r}")
+        self._asked_grad_req = req
+        if self._slice is not None and self._slice.grad_req != req:
+            self._slice.set_grad_req(req)
+
+    def grad(self, ctx: mx.Context | None = None) -> nd.NDArray:
+        """The gradient of each tracked position."""
+        stored = self.slice
+        if len(stored) and not stored.learns:
+            raise RuntimeError(f"{self.name} has no gradient, because its grad_req is 'null'")
+        graph.settle()
+        return stored.lend(stored.replica(ctx))
+
+    def list_grad(self) -> list[nd.NDArray]:
+        return [self.grad(ctx) for ctx in self.slice.contexts]
+
+    def zero_grad(self) -> None:
+        if self._slice is not None:
+            self._slice.zero_grad()
+
+    # Shape, initialization and contexts
+
+    @property
+    def has_shape(self) -> bool:
+        return all(n > 0 for n in self.shape)
+
+    def complete_shape(self, shape: Sequence[int]) -> None:
+        """Fill in the unknown extents, and finish an initialization that was waiting for them."""
+        merged = self._merged(shape)
+        if self._slice is not None:
+            return
+        with _completing:
+            if min(merged) > 0:
+                self.settings.count(self.name, merged)
+                if waiting := parameter.pending(self):
+                    assert self.seed is not None
+                    first = initializers.first(self.name, merged, self.settings, self.seed, waiting)
+                    self.restore(first)
+            parameter.set_shape(self, merged)
+
+    def initialize(
+        self,
+        init: Any = None,
+        ctx: Any = None,
+        default_init: Any = None,
+        force_reinit: bool = False,
+    ) -> None:
+        if self._slice is not None and not force_reinit:
+            message = f"Parameter '{self.name}' is already initialized, ignoring."
+            warnings.warn(f"{message} Set force_reinit=True to re-initialize.", stacklevel=2)
+            return
+        default_init = default_init or mx.init.Uniform()
+        asked = parameter.Pending(init or self.init or default_init, _contexts(ctx), default_init)
+        seed = initializers.draw_seed() if self.settings.seed is None else self.settings.seed
+        if self.has_shape:
+            first = initializers.first(self.name, self.shape, self.settings, seed, asked)
+            self.restore(first, asked.contexts)
+            return
+        partial = isinstance(self.settings.budget, float) and self.settings.budget < 1
+        if partial and not initializers.is_computable(asked.init):
+            raise initializers.refusal(self.name, asked.init)
+        self.seed = seed
+        parameter.defer(self, asked)
+
+    def list_ctx(self) -> list[mx.Context]:
+        return super().list_ctx() if self._slice is None else self._slice.contexts
+
+    def reset_ctx(self, ctx: Any) -> None:
+        if self._slice is None:
+            super().reset_ctx(ctx)
+        else:
+            self.restore(self._slice.read(), _contexts(ctx))
+
+    def cast(self, dtype: Any) -> None:
+        check_dtype(self.name, dtype)
+
+    def var(self) -> NoReturn:
+        raise RuntimeError(f"{self.name}: {NO_SYMBOLS}")
+
+    def _merged(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if not fits(self.shape, shape):
+            raise ValueError(f"{self.name} has shape {self.shape}, not {tuple(shape)}")
+        return tuple(max(a, int(b), 0) for a, b in zip(self.shape, shape))
+
+
+def _contexts(ctx: Any) -> list[mx.Context]:
+    return (
+        [ctx or mx.current_context()] if ctx is None or isinstance(ctx, mx.Context) else list(ctx)
+    )

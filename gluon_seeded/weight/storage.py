@@ -1,0 +1,164 @@
+"""The arrays behind an initialized weight."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import autograd, nd
+
+from .._mx import arrays, graph
+from ..core import Capture, Matrix
+from ..selection.moves import Move
+
+_allocating = threading.Lock()  # a program may run one thread for each context
+
+
+class Slice:
+    """A matrix whose deltas are an NDArray in host memory, with a gradient for each context.
+
+    The arrays stay for as long as the positions do, so a recorded graph stays valid as long.
+    """
+
+    matrix: Matrix
+    values: nd.NDArray
+    grads: list[nd.NDArray]
+    _variables: list[nd.NDArray]
+
+    def __init__(
+        self,
+        name: str,
+        matrix: Matrix,
+        contexts: Sequence[mx.Context],
+        grad_req: str,
+        capture: Capture,
+    ) -> None:
+        self.name, self.contexts, self.grad_req = name, list(contexts), grad_req
+        self.capture = capture
+        self.delta_is_lent = False
+        """Whether the user has been given `delta` since the last step."""
+        self.missed_a_gradient = False
+        """Whether a backward came too late: after the positions had changed."""
+        self.copies: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
+        """What `data()` has returned since the weight was last used, by id."""
+        self._homes = [arrays.host_context(ctx) for ctx in contexts]
+        self._lent: dict[tuple[int | None, bool], nd.NDArray] = {}
+        self._bind(matrix, arrays.from_numpy(matrix.delta, self._homes[0]), [])
+
+    def __len__(self) -> int:
+        return len(self.matrix.delta)
+
+    @property
+    def learns(self) -> bool:
+        return self.grad_req != "null" and len(self) > 0
+
+    @property
+    def movable(self) -> bool:
+        """Whether selection may change its positions."""
+        return self.learns and self.matrix.positions is not None and not self.matrix.pinned
+
+    def replica(self, ctx: mx.Context | None) -> int:
+        """Which of its contexts serves `ctx`. Shared and pinned host memory count as the CPU's."""
+        if ctx is None and len(self.contexts) == 1:
+            return 0
+        ctx = ctx or mx.current_context()
+        for number, own in enumerate(self.contexts):
+            if (own.device_type[:3], own.device_id) == (ctx.device_type[:3], ctx.device_id):
+                return number
+        raise RuntimeError(f"{self.name} was initialized on {self.contexts}, and not on {ctx}")
+
+    # Values
+
+    def read(self) -> Matrix:
+        """The current values, not copied."""
+        self.values.wait_to_read()
+        return self.matrix
+
+    def assign(self, matrix: Matrix) -> None:
+        """Take other values. The gradient is kept if the positions are the same."""
+        old = self.matrix
+        if matrix.shape == old.shape and np.array_equal(matrix.positions, old.positions):  # type: ignore[arg-type]
+            arrays.writable(self.values)[:] = matrix.delta
+            self.matrix = matrix._replace(positions=old.positions, delta=old.delta)
+        else:
+            self._bind(matrix, arrays.from_numpy(matrix.delta, self._homes[0]), [])
+            self.capture.clear()
+
+    def move(self, move: Move) -> None:
+        """Take a selection's positions. The deltas and gradients of those that stay follow."""
+
+        def moved(array: nd.NDArray, fresh: Any) -> nd.NDArray:
+            new = nd.empty(len(move.positions), array.ctx)
+            move.apply(arrays.writable(array), fresh, arrays.view(new))
+            return new
+
+        matrix = self.matrix._replace(positions=move.positions)
+        self._bind(matrix, moved(self.values, move.delta), [moved(g, 0) for g in self.grads])
+
+    def _bind(self, matrix: Matrix, values: nd.NDArray, grads: list[nd.NDArray]) -> None:
+        self.matrix = matrix._replace(delta=arrays.view(values))
+        self.values, self.grads = values, grads
+        self._renew_variables()
+
+    # Gradients
+
+    def variables(self) -> list[nd.NDArray]:
+        """What autograd differentiates, for each context. Gradients are allocated on first use."""
+        with _allocating:
+            if not self._variables:
+                self.grads = self.grads or [nd.zeros(len(self), home) for home in self._homes]
+                # The kernels read `values` in every context: the others are never touched.
+                others = [nd.empty(len(self), home) for home in self._homes[1:]]
+                variables = [self.values.detach(), *others]
+                autograd.mark_variables(variables, self.grads, self.grad_req)
+                self._variables = variables
+            return self._variables
+
+    def freshness(self) -> list[bool]:
+        """For each context, whether backward has written the gradient since `mark_stale`."""
+        return [arrays.is_fresh(v) for v in self._variables] or [False] * len(self.contexts)
+
+    def mark_stale(self) -> None:
+        self.delta_is_lent = self.missed_a_gradient = False
+        self.capture.clear()
+        for variable in self._variables:
+            arrays.set_fresh(variable, False)
+
+    def set_grad_req(self, grad_req: str) -> None:
+        """As in Gluon, a change starts from a gradient of zero."""
+        self.grad_req = grad_req
+        self.zero_grad()
+        self._renew_variables()
+
+    def zero_grad(self) -> None:
+        graph.settle()
+        for grad in self.grads:
+            arrays.writable(grad)[:] = 0
+        self.missed_a_gradient = False
+        self.capture.clear()
+
+    # References that users hold
+
+    def lend(self, replica: int | None) -> nd.NDArray:
+        """A context's gradient, or the deltas for None, as an object that follows every move."""
+        key = replica, mx.is_np_array()
+        self._lent[key] = arrays.alias(self._lendable(replica), self._lent.get(key))
+        return self._lent[key]
+
+    def _lendable(self, replica: int | None) -> nd.NDArray:
+        if replica is None:
+            return self.variables()[0] if self.learns else self.values
+        if not len(self):
+            return nd.zeros(1, self.contexts[replica])  # MXNet cannot compute on an empty array
+        self.variables()
+        return self.grads[replica]
+
+    def _renew_variables(self) -> None:
+        self._variables = []
+        for (replica, _), held in self._lent.items():
+            arrays.alias(self._lendable(replica), held)
