@@ -1,4 +1,9 @@
 import contextlib
+import os
+import re
+import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -34,6 +39,22 @@ class BuildBesideTheSource(build_ext):
             self.copy_extensions_to_source()
 
 
+def mxnet_requirement() -> list[str]:
+    """Nothing if another build of MXNet is installed: the CPU wheel would overwrite its files.
+
+    pip hides the environment from a build, but runs it with that environment's Python.
+    """
+    schemes = [sysconfig.get_paths(), sysconfig.get_paths(f"{os.name}_user")]
+    isolated = sys.prefix != sys.base_prefix  # a virtual environment does not see the user's folder
+    folders = [paths[kind] for paths in schemes[: 2 - isolated] for kind in ("purelib", "platlib")]
+    names = [dist.metadata["Name"] or "" for dist in metadata.distributions(path=folders)]
+    if any(
+        re.fullmatch(r"(aws.)?mxnet.(cu\d+(mkl)?|mkl|native)|aws.mxnet", n, re.I) for n in names
+    ):
+        return []
+    return ['mxnet==1.9.1; python_version < "3.13"']
+
+
 DEMO = ["scikit-learn"]
 PLOT = ["matplotlib"]
 
@@ -52,7 +73,7 @@ setup(
     # MXNet 1.9.1 cannot run on NumPy 2, and Python 3.13 has no NumPy 1: it only reads files.
     python_requires=">=3.9",
     install_requires=[
-        'mxnet==1.9.1; python_version < "3.13"',
+        *mxnet_requirement(),
         'numpy>=1.23.5,<1.24; python_version < "3.12"',
         'numpy>=1.26,<2; python_version == "3.12"',
         'numpy; python_version >= "3.13"',

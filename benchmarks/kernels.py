@@ -12,8 +12,7 @@ from common import call, print_table, serve
 
 from gluon_seeded import kernels
 from gluon_seeded.core import Matrix, Seeded
-from gluon_seeded.kernels.generator import NORMAL, UNIFORM
-from gluon_seeded.selection.start import scatter
+from gluon_seeded.kernels.generator import NORMAL, UNIFORM, scatter
 
 from mxnet import nd
 

@@ -26,16 +26,19 @@ except Exception as error:  # a missing library, or NumPy 2, is no ImportError
 
 else:
     from . import nn, plot, rnn
+    from .average import Average
     from .checkpoint import load_checkpoint, save_checkpoint
-    from .conversion import convert, to_dense
+    from .conversion import convert, set_budget, to_dense
     from .report import summary
     from .trainer import Trainer
+    from .values import copy_weights
     from .weight import SeededWeight, get_weight, regenerate
 
     from . import _legacy  # noqa: F401  # isort: skip
 
 __version__ = "0.1.0"
 __all__ = [
+    "Average",
     "CheckpointError",
     "DropBack",
     "Fixed",
@@ -47,6 +50,7 @@ __all__ = [
     "Trainer",
     "backend",
     "convert",
+    "copy_weights",
     "get_weight",
     "load_checkpoint",
     "nn",
@@ -55,6 +59,7 @@ __all__ = [
     "regenerate",
     "rnn",
     "save_checkpoint",
+    "set_budget",
     "summary",
     "to_dense",
 ]

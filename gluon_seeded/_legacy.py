@@ -69,7 +69,7 @@ class _Entry:
             )
         state.attach()
         del old["_seeded"], old["_selecting"]
-        return {**old, "_state": state, "_params": [slot.param for slot in slots]}
+        return {**old, "_state": state, "_rows": {}, "_params": [slot.param for slot in slots]}
 
 
 _NAMES: dict[str, dict[str, Any]] = {

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-import mxnet as mx
 from mxnet import gluon
 
-from ._mx import arrays, blocks, graph, parameter
+from . import values
+from ._mx import blocks, graph
 from .codec import CheckpointError, container, record
 from .codec.errors import require
 from .core import Matrix
-from .core.matrix import fits
 from .interrupts import uninterrupted
 from .trainer import Trainer, saving, state_of
-from .weight import SeededWeight
 from .weight.settings import warn_of_other_budget
+from .weight.waiting import Waiting
 
 
 def save_checkpoint(
@@ -34,21 +33,24 @@ def save_checkpoint(
         raise ValueError(f"dtype must be float32 or float16, not {dtype}")
     graph.settle()
     stored = container.Arrays()
-    items: dict[gluon.Parameter, dict[str, int]] = {}
     named = blocks.named_parameters(net)
-    for param in dict.fromkeys(named.values()):
-        if not isinstance(param, SeededWeight):
-            items[param] = {"dense": stored.add(parameter.saved_values(param).asnumpy())}
-            continue
-        saved = param.slice.read()
-        try:
-            items[param] = {"seeded": stored.add(record.encode(saved, dtype))}
-        except ValueError as error:
-            raise ValueError(f"Cannot save {param.name}: {error}") from None
-    content = {"net": {name: items[param] for name, param in named.items()}}
+    items = {param: _item(param, dtype, stored) for param in dict.fromkeys(named.values())}
+    content: dict[str, Any] = {"net": {name: items[param] for name, param in named.items()}}
     if trainer is not None:
         content["trainer"] = saving.describe(state_of(trainer), stored)
-    container.write(path, content, stored)
+    container.write(path, content, stored, 2 if any("waiting" in i for i in items.values()) else 1)
+
+
+def _item(param: gluon.Parameter, dtype: Any, stored: container.Arrays) -> dict[str, Any]:
+    value = values.value_of(param)
+    if isinstance(value, Waiting):
+        return {"waiting": value._asdict()}
+    if isinstance(value, np.ndarray):
+        return {"dense": stored.add(value)}
+    try:
+        return {"seeded": stored.add(record.encode(value, dtype))}
+    except ValueError as error:
+        raise ValueError(f"Cannot save {param.name}: {error}") from None
 
 
 def load_checkpoint(
@@ -71,13 +73,8 @@ def load_checkpoint(
 
 
 @uninterrupted
-def _commit(incoming: dict[gluon.Parameter, Matrix | np.ndarray], restore_trainer: Any) -> None:
-    graph.settle()
-    for param, values in incoming.items():
-        if isinstance(values, Matrix):
-            param.restore(values)
-        else:
-            parameter.load_values(param, arrays.flavoured(arrays.from_numpy(values, mx.cpu())))
+def _commit(incoming: dict[gluon.Parameter, values.Value], restore_trainer: Any) -> None:
+    values.commit(incoming)
     if restore_trainer:
         restore_trainer()
 
@@ -91,7 +88,7 @@ def _check_arguments(net: Any, trainer: Any) -> None:
 
 def _checked_values(
     named: dict[str, gluon.Parameter], saved: dict[str, Any], stored: container.Arrays
-) -> dict[gluon.Parameter, Matrix | np.ndarray]:
+) -> dict[gluon.Parameter, values.Value]:
     other = "it is for another architecture"
     for name in named:
         require(name in saved, f"{other}: it has no '{name}'")
@@ -104,30 +101,17 @@ def _checked_values(
             require(saved[name] == items[param], f"{other}: '{name}' is shared only in the net")
             continue
         try:
-            incoming[param] = _checked(param, saved[name], stored)
-        except CheckpointError as error:
+            incoming[param] = values.checked(param, _value(saved[name], stored), "the file")
+        except ValueError as error:
             raise CheckpointError(f"'{name}': {error}") from None
         items[param] = saved[name]
     return incoming
 
 
-def _checked(
-    param: gluon.Parameter, item: dict[str, Any], stored: container.Arrays
-) -> Matrix | np.ndarray:
-    kind = "seeded" if isinstance(param, SeededWeight) else "dense"
-    require(kind in item, f"it is {kind} in the net, but not in the file")
-    array = stored.get(item[kind])
-    values: Matrix | np.ndarray = array
-    if kind == "seeded":
-        require(array.dtype == np.uint8 and array.ndim == 1, "it is not a seeded weight")
-        values = record.decode(array.data)
-    else:
-        dtype = np.dtype(param.dtype)
-        require(array.dtype == dtype, f"it is {dtype} in the net, and {array.dtype} in the file")
-        require(array.size, "it is empty")
-    known = values.shape if param.shape is None else param.shape
-    require(
-        fits(known, values.shape),
-        f"its shape is {known} in the net, and {values.shape} in the file",
-    )
-    return values
+def _value(item: dict[str, Any], stored: container.Arrays) -> values.Value:
+    ((kind, content),) = item.items()
+    if kind == "waiting":
+        return Waiting.parse(content)
+    require(kind in ("seeded", "dense"), f"it is of an unknown kind, {kind!r}")
+    array = stored.get(content)
+    return array if kind == "dense" else record.decode(array.reshape(-1).view(np.uint8).data)

@@ -39,15 +39,15 @@ class Tensor:
 def read(path: container.PathLike) -> dict[str, Tensor]:
     """The tensors of a checkpoint or a `.params` file, by name. This works without MXNet.
 
-    Tied names have the same tensor. A file of trainer states has none. Any file that cannot be
-    read raises `CheckpointError`.
+    Tied names have the same tensor. A file of trainer states has none, and nor has a layer that
+    had not run. Any file that cannot be read raises `CheckpointError`.
     """
     return _contents(path)[0]
 
 
 def inspect(path: container.PathLike) -> str:
     """What `python -m gluon_seeded inspect` prints."""
-    tensors, trainer = _contents(path)
+    tensors, notes = _contents(path)
     rows, stored, total = [("Name", "Shape", "Kind", "Stored")], 0, 0
     first_names: dict[Tensor, str] = {}
     for name, tensor in tensors.items():
@@ -62,7 +62,7 @@ def inspect(path: container.PathLike) -> str:
     lines = ["  ".join(f"{c:{s}{n}}" for c, s, n in zip(row, "<<<>", widths)) for row in rows]
     lines = [*lines, ""] if tensors else []
     lines.append(f"{stored:,} of {total:,} values stored, in {os.path.getsize(path):,} bytes.")
-    return "\n".join([*lines, *trainer])
+    return "\n".join([*lines, *notes])
 
 
 def _contents(path: container.PathLike) -> tuple[dict[str, Tensor], list[str]]:
@@ -73,17 +73,23 @@ def _contents(path: container.PathLike) -> tuple[dict[str, Tensor], list[str]]:
             return {name: _tensor(name, a, record.is_record(a)) for name, a in named}, []
         content, stored = container.parse(file)
         distinct: dict[Any, Tensor] = {}
-        tensors = {}
+        tensors, notes = {}, []
         for name, item in content.get("net", {}).items():
             ((kind, number),) = item.items()
+            if kind == "waiting":
+                notes.append(f"{name} has not run yet, and has no values.")
+                continue
             if (kind, number) not in distinct:
                 is_seeded = {"seeded": True, "dense": False}[kind]
                 distinct[kind, number] = _tensor(name, stored.get(number), is_seeded)
             tensors[name] = distinct[kind, number]
         if (saved := content.get("trainer")) is None:
-            return tensors, []
+            return tensors, notes
         optimizer, rule = saved["optimizer"]["class"], saved["selection"]["class"]
-        return tensors, [f"A trainer after {saved['steps']:,} steps of {optimizer}, with {rule}."]
+        return tensors, [
+            *notes,
+            f"A trainer after {saved['steps']:,} steps of {optimizer}, with {rule}.",
+        ]
 
 
 def _tensor(name: str, array: np.ndarray, is_seeded: bool) -> Tensor:

@@ -33,9 +33,13 @@ from mxnet.gluon import nn
         ("vgg11_bn", 32),
     ],
 )
-def test_model_zoo(name, size):
-    net, x = gluon.model_zoo.vision.get_model(name, classes=10), noise(2, 3, size, size)
-    gs.convert(net, 0.05).initialize(mx.init.Xavier(magnitude=2))
+def test_model_zoo(name, size, tmp_path):
+    def build():
+        return gs.convert(gluon.model_zoo.vision.get_model(name, classes=10), 0.05)
+
+    net, x = build(), noise(2, 3, size, size)
+    net.initialize(mx.init.Xavier(magnitude=2))
+    net.hybridize(static_alloc=True)
     trainer = gs.Trainer(net.collect_params(), "signum", {"learning_rate": 1e-4})
     with autograd.record():
         loss = gluon.loss.SoftmaxCrossEntropyLoss()(net(x), nd.array([1, 2]))
@@ -43,7 +47,9 @@ def test_model_zoo(name, size):
     trainer.step(2)
     assert weights(net)[0].delta.asnumpy().any()
     assert all(len(row.shape) == 1 for row in gs.summary(net).ordinary)
-    ours, theirs = net(x).asnumpy(), gs.to_dense(net)(x).asnumpy()
+    gs.save_checkpoint(tmp_path / "f", net)
+    gs.load_checkpoint(tmp_path / "f", loaded := build())
+    ours, theirs = net(x[:1]).asnumpy(), gs.to_dense(loaded)(x[:1]).asnumpy()
     np.testing.assert_allclose(ours, theirs, atol=1e-3 * abs(theirs).max())
 
 

@@ -25,7 +25,7 @@ def write(folder, name="{}-{}-idx{}-ubyte", pack=bytes):
     for part in ("train", "t10k"):
         for kind, array in (("images", IMAGES), ("labels", LABELS)):
             path = folder / name.format(part, kind, array.ndim)
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(pack(idx(array)))
 
 
@@ -45,6 +45,8 @@ def test_the_digits(capsys):
     [
         ("{}-{}-idx{}-ubyte", bytes),
         ("{}-{}.idx{}-ubyte", bytes),
+        ("MNIST/raw/{}-{}-idx{}-ubyte", bytes),
+        ("raw/{}-{}-idx{}-ubyte.gz", gzip.compress),
         ("{}-{}-idx{}-ubyte.gz", gzip.compress),
         ("{}-{}.idx{}-ubyte.gz", bytes),
         ("{}-{}-idx{}-ubyte", gzip.compress),

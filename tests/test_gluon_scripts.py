@@ -11,16 +11,6 @@ from mxnet import autograd, gluon, nd, npx
 from mxnet.gluon.contrib import estimator
 
 
-def test_hybridize_raises_and_leaves_the_net_usable():
-    outer, x = gluon.nn.HybridSequential(), noise(2, 20)
-    outer.add(gluon.nn.Flatten(), mlp())
-    before = outer(x)
-    with pytest.raises(RuntimeError, match=r"gs\.to_dense"):
-        outer.hybridize(static_alloc=True)
-    assert_close(outer(x), before)
-    outer.hybridize(False)
-
-
 def test_print_and_summary_of_a_huge_net(capsys):
     net = gluon.nn.Sequential()
     net.add(gs.nn.Embedding(10**8, 64, budget=100), gs.nn.Dense(3, "relu"))
@@ -39,39 +29,10 @@ def test_cast():
     assert net(noise(2, 20)).dtype == np.float32
 
 
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [
-        (lambda: gs.nn.Embedding(5, 5, sparse_grad=True), "sparse_grad"),
-        (lambda: gs.rnn.LSTM(5, projection_size=2), "projection_size"),
-        (lambda: gs.rnn.LSTM(5, state_clip_min=0, state_clip_max=1), "state_clip_min"),
-        (lambda: gs.rnn.GRU(5, use_sequence_length=True), "use_sequence_length"),
-    ],
-)
-def test_unsupported_arguments(build, name):
-    with pytest.raises(ValueError, match=name):
-        build()
-
-
 def test_learning_rate():
     trainer = gs.Trainer(mlp().collect_params(), "sgd", {"learning_rate": 0.3})
     trainer.set_learning_rate(trainer.learning_rate / 2)
     assert trainer.optimizer.learning_rate == 0.15
-
-
-def test_sparse_inputs_and_a_stock_sparse_embedding():
-    net, x = mlp(), noise(4, 20).relu()
-    assert_close(net(x.tostype("csr")), net(x))
-    net = gluon.nn.Sequential()
-    net.add(gluon.nn.Embedding(9, 4, sparse_grad=True), gs.nn.Dense(2))
-    net.initialize()
-    trainer = gs.Trainer(net.collect_params(), "adam", clip_global_norm=0.1)
-    before = net[0].weight.data().asnumpy()
-    with autograd.record():
-        loss = net(nd.array([[1, 3]])).sum()
-    loss.backward()
-    trainer.step(1)
-    assert np.flatnonzero((net[0].weight.data().asnumpy() != before).any(1)).tolist() == [1, 3]
 
 
 def test_estimator_with_checkpoints(tmp_path):

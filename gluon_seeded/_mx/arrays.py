@@ -75,6 +75,14 @@ def from_numpy(values: np.ndarray, ctx: mx.Context) -> nd.NDArray:
     return array.as_in_context(ctx)
 
 
+def like(array: nd.NDArray, values: np.ndarray) -> nd.NDArray:
+    """These values in an array's context and storage. Sparse optimizers need every row present."""
+    if array.stype != "row_sparse":
+        return from_numpy(values, array.ctx)
+    parts = values, np.arange(len(values))
+    return nd.sparse.row_sparse_array(parts, values.shape, array.ctx, values.dtype)
+
+
 def discard(values: np.ndarray) -> None:
     """Give a buffer's pages back to the system. It stays valid, but its values are lost."""
     start = -(-values.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mxnet import gluon
+from mxnet import Context, current_context, gluon
 from mxnet.gluon import Block, Parameter, ParameterDict
 
 from .layers import persists
@@ -56,6 +56,11 @@ def is_seeded(net: Block) -> bool:
         for _, block in walk(net)
         for param in (*block._reg_params.values(), *block.params.values())
     )
+
+
+def first_context(inputs: list[Any]) -> Context:
+    """That of the first NDArray among a block's inputs."""
+    return gluon.block._gather_type_ctx_info(inputs)[3] or current_context()
 
 
 def find(params: ParameterDict, name: str) -> Parameter | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 import zlib
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -26,17 +26,52 @@ class _PassesForItsBase(type):
     __hash__ = type.__hash__
 
 
-class ReadOnly(metaclass=_PassesForItsBase):
-    """Refuses writes, which NDArray's own `writable` flag only does for some operators."""
+def _writing(name: str) -> Callable[..., Any]:
+    def write(self: Copy, *args: Any) -> Copy:
+        root = self if self._root is None else self._root
+        weight = root.weight
+        if weight is None or weight.slice.matrix.positions is not None:
+            raise ValueError(
+                "data() of a seeded weight is a copy, and takes writes only if the weight is "
+                f"tracked in full. {_ADVICE}"
+            )
+        with autograd.pause():
+            whole, part = (arrays.alias(nd.NDArray.detach(a)) for a in (root, self))
+            # Only what is written may change, though the copy may be older than the last step.
+            arguments = [a.copy() if isinstance(a, Copy) else a for a in args]
+            weight.data(whole.ctx).copyto(whole)
+            getattr(part, name)(*arguments)
+            weight.set_data(whole)
+        root._watched = None
+        return self
 
-    _watched: tuple[str, tuple[int, int]] | None = None
+    return write
 
-    def _refuse(self, *_: Any) -> None:
-        raise ValueError(
-            f"data() of a seeded weight is a copy, so writing to it would change nothing. {_ADVICE}"
-        )
 
-    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __imod__ = _refuse
+def _viewing(name: str) -> Callable[..., Any]:
+    def view(self: Copy, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(super(Copy, self), name)(*args, **kwargs)
+        if isinstance(result, Copy) and result is not self:
+            result._root = self if self._root is None else self._root
+        return result
+
+    return view
+
+
+class Copy(metaclass=_PassesForItsBase):
+    """Passes writes on to the weight, or refuses them. NDArray's `writable` flag misses some."""
+
+    weight: Any = None
+    """The weight that it is a whole copy of."""
+    writable: bool
+    _root: Copy | None = None
+    _build: Callable[[], nd.NDArray] | None = None
+    _watched: tuple[int, int] | None = None
+
+    __setitem__, __iadd__, __isub__, __imul__, __itruediv__, __imod__ = (
+        _writing(f"__{name}__") for name in ("setitem", "iadd", "isub", "imul", "itruediv", "imod")
+    )
+    __getitem__, reshape = _viewing("__getitem__"), _viewing("reshape")
 
     @property
     def grad(self) -> None:
@@ -46,45 +81,76 @@ class ReadOnly(metaclass=_PassesForItsBase):
         )
 
     def detach(self) -> nd.NDArray:
-        return wrap(nd.NDArray.detach(self))
+        copy = wrap(nd.NDArray.detach(self))
+        copy._root = self if self._root is None else self._root
+        return copy
 
-    def watch(self, name: str) -> None:
+    def watch(self) -> None:
         """Remember the values, since `copyto` and `out=` write without asking the array."""
-        self._watched = name, _fingerprint(arrays.view(self))
+        self._watched = _fingerprint(arrays.view(self))
 
     def check(self) -> None:
         """Warn, once, if the values are no longer those of the weight when they were copied."""
         if self._watched is None:
             return
-        name, before = self._watched
         # A private copy, since an operator may be changing this array's layout.
         with autograd.pause():
-            values = arrays.writable(self.as_nd_ndarray().copy())  # type: ignore[attr-defined]
-        if _fingerprint(values) != before:
+            values = arrays.writable(self.as_nd_ndarray().copy())
+        if _fingerprint(values) != self._watched:
             self._watched = None
-            message = f"data() of {name} is a copy: a write into it has not changed the weight."
+            message = f"data() of {self.weight.name} is a copy: a write into it was not passed on."
             warnings.warn(f"{message} {_ADVICE}", stacklevel=2)
+
+    @property
+    def is_built(self) -> bool:
+        return self._build is None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if not self.is_built and self.weight.has_shape:
+            return self.weight.shape
+        return super().shape  # type: ignore[misc]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "handle" and self._build is not None:
+            self.handle, self._build = arrays.new_handle(self._build()), None
+            return self.handle
+        if name.startswith("_") or self.weight is None:
+            raise AttributeError(f"NDArray has no attribute {name!r}")
+        return getattr(self.weight, name)  # subclasses used to be given the weight itself
 
     def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
         try:
             if not _is_finalizing():
                 self.check()
         finally:
-            super().__del__()  # type: ignore[misc]
+            if self.is_built:
+                super().__del__()  # type: ignore[misc]
 
 
-class WeightCopy(ReadOnly, nd.NDArray):
+class WeightCopy(Copy, nd.NDArray):
     pass
 
 
-class NumpyWeightCopy(ReadOnly, mx.np.ndarray):
+class NumpyWeightCopy(Copy, mx.np.ndarray):
     pass
 
 
-def wrap(array: nd.NDArray) -> Any:
-    """The same array, in the user's flavour, refusing writes."""
+def wrap(array: nd.NDArray, weight: Any = None) -> Any:
+    """The same array, in the user's flavour, guarded against writes."""
     kind = NumpyWeightCopy if mx.is_np_array() else WeightCopy
-    return kind(arrays.new_handle(array), writable=False)
+    copy = kind(arrays.new_handle(array), writable=False)
+    copy.weight = weight
+    return copy
+
+
+def on_demand(build: Callable[[], nd.NDArray], weight: Any) -> Any:
+    """A copy that is built only when an operator asks for its handle."""
+    if "ctypes" not in nd.NDArray.__base__.__module__:  # MXNet's Cython build never asks
+        return wrap(build(), weight)
+    copy = object.__new__(NumpyWeightCopy if mx.is_np_array() else WeightCopy)
+    copy.weight, copy._build, copy.writable = weight, build, False
+    return copy
 
 
 def _fingerprint(values: np.ndarray) -> tuple[int, int]:

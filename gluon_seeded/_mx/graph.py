@@ -20,7 +20,7 @@ from typing import Any, Callable, NamedTuple, Optional
 import numpy as np
 
 from mxnet import autograd, nd, operator
-from mxnet.base import _LIB, MXCallbackList, c_handle_array, check_call
+from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
 from ..interrupts import uninterrupted
 from . import arrays
@@ -38,6 +38,11 @@ class Sweep(NamedTuple):
     """False for `autograd.grad`, which returns its results."""
 
 
+_NO_SECOND_ORDER = (
+    "Seeded layers have no gradients of gradients, so the result of create_graph=True cannot be "
+    "differentiated. For a gradient penalty, take the gradient without create_graph, and penalize "
+    "the net's finite difference along it: see 'Gradient penalties' in docs/converting.md."
+)
 _NULL, _ADD = 0, 3
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int)
 _nodes: dict[int, _Node] = {}
@@ -64,6 +69,11 @@ def record(inputs: Sequence[nd.NDArray], outputs: Sequence[nd.NDArray], backward
             ctypes.byref(node.callbacks),
         )
     )
+
+
+def dense_gradient(array: nd.NDArray) -> nd.NDArray:
+    """A view whose gradient arrives dense. A node refuses the sparse one of `sparse.dot`."""
+    return array.reshape(array.shape) if array.size else array
 
 
 def current_sweep() -> Sweep:
@@ -112,6 +122,10 @@ def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
         try:
             check_call(_stock_backward(*arguments))
             settle()
+        except MXNetError as error:
+            if "_backward_CustomFunction is non-differentiable" in str(error):
+                raise NotImplementedError(_NO_SECOND_ORDER) from None
+            raise
         finally:
             _sweep_thread = None
     _collect()

@@ -67,6 +67,19 @@ def units(dense: gluon.Block) -> int:
     return dense._units
 
 
+def set_rows(layer: gluon.Block, rows: int) -> None:
+    """Tell a Dense or Embedding layer that its weight has grown."""
+    if isinstance(layer, gluon.nn.Dense):
+        layer._units = rows
+    else:
+        layer._kwargs["input_dim"] = rows
+    layer._clear_cached_op()
+
+
+def has_hooks(block: gluon.Block) -> bool:
+    return bool(block._forward_hooks or block._forward_pre_hooks)
+
+
 def count_step(cell: gluon.Block) -> None:
     """What a cell's stock `forward` does first."""
     cell._counter += 1
@@ -76,19 +89,21 @@ def is_unwatched_relu(block: gluon.Block | None) -> bool:
     """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
     if block is None or type(block) is not gluon.nn.Activation:
         return False
-    return block._act_type == "relu" and not (block._forward_hooks or block._forward_pre_hooks)
+    return block._act_type == "relu" and not has_hooks(block)
 
 
 class OwnKernel:
     """For a recurrent layer that runs `run_sequence` in the place of the fused operator."""
 
     def run_sequence(self, inputs: Any, states: Any, lengths: Any, weights: dict[str, Any]) -> Any:
+        """The outputs and the states, or None to leave the call to the stock operator."""
         raise NotImplementedError
 
     def _forward_kernel(
         self, F: Any, inputs: Any, states: Any, lengths: Any, **weights: Any
     ) -> Any:
-        return self.run_sequence(inputs, states, lengths, weights)
+        results = self.run_sequence(inputs, states, lengths, weights)
+        return results or super()._forward_kernel(F, inputs, states, lengths, **weights)  # type: ignore[misc]
 
 
 class SavesWhatPersists:

@@ -48,6 +48,21 @@ def is_initialized(param: gluon.Parameter) -> bool:
     )
 
 
+def finish_if_given(param: gluon.Parameter) -> bool:
+    """Finish a deferred Parameter that `set_data` has given values, and say whether it was one."""
+    given = is_initialized(param)
+    if given:
+        param._finish_deferred_init()
+    return given
+
+
+def infer_and_finish(block: gluon.HybridBlock, param: gluon.Parameter, inputs: list[Any]) -> None:
+    """Finish a block's deferred Parameter as Gluon does: by tracing the block with Symbols."""
+    if min(param.shape or (0,)) < 1:
+        block._deferred_infer_shape(*inputs)
+    param._finish_deferred_init()
+
+
 def is_sparse(param: gluon.Parameter) -> bool:
     return param._stype != "default"
 
@@ -80,6 +95,11 @@ class Virtual(gluon.Parameter):
         raise NotImplementedError
 
     def from_file(self, values: np.ndarray, ctx: Any, cast: bool) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def before_loading(params: list[Any]) -> None:
+        """Called once for all that one file is about to give values."""
         raise NotImplementedError
 
     @staticmethod

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Callable
 
-from mxnet.gluon import Block, HybridBlock, ParameterDict
+from mxnet.gluon import Block, ParameterDict
 
 from ..interrupts import uninterrupted
 from . import blocks
@@ -21,7 +21,7 @@ from .parameter import Virtual
 _summary = threading.local()
 
 
-def _wraps(owner: type) -> Callable[[Callable[..., Any]], None]:
+def wraps(owner: type) -> Callable[[Callable[..., Any]], None]:
     """Replace the method of the same name by a function that takes the stock one first."""
 
     def install(function: Callable[..., Any]) -> None:
@@ -36,7 +36,7 @@ def _wraps(owner: type) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-@_wraps(ParameterDict)
+@wraps(ParameterDict)
 def zero_grad(stock: Any, params: ParameterDict) -> None:
     """The stock method clears Gluon's own arrays, and does not ask the Parameters."""
     stock(params)
@@ -45,12 +45,12 @@ def zero_grad(stock: Any, params: ParameterDict) -> None:
             param.zero_grad()
 
 
-@_wraps(ParameterDict)
+@wraps(ParameterDict)
 def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> Any:
     return _loading(params.values(), stock)(params, *args, **kwargs)
 
 
-@_wraps(Block)
+@wraps(Block)
 def load_parameters(stock: Any, net: Block, *args: Any, **kwargs: Any) -> Any:
     """A file with no dot in any name is matched to `collect_params()`, transient buffers too."""
     params = blocks.first_names(net)
@@ -80,6 +80,7 @@ def _loading(params: Iterable[Any], stock: Callable[..., None]) -> Callable[...,
 
     @uninterrupted
     def load(*args: Any, **kwargs: Any) -> None:
+        next(iter(before)).before_loading(list(before))
         stock(*args, **kwargs)
         if loaded := [param for param, loads in before.items() if param.loads != loads]:
             loaded[0].after_loading(loaded)
@@ -87,7 +88,7 @@ def _loading(params: Iterable[Any], stock: Callable[..., None]) -> Callable[...,
     return load if before else stock
 
 
-@_wraps(Block)
+@wraps(Block)
 def summary(stock: Any, net: Block, *inputs: Any) -> Any:
     """The hooks of the stock method call `data()` on every Parameter, just to ask its size."""
 
@@ -113,12 +114,3 @@ def summary(stock: Any, net: Block, *inputs: Any) -> Any:
 def only_sizes_are_wanted() -> bool:
     """Whether `Block.summary` is counting values."""
     return getattr(_summary, "sizing", False)
-
-
-@_wraps(HybridBlock)
-def hybridize(stock: Any, block: HybridBlock, *args: Any, **kwargs: Any) -> None:
-    """The stock method activates a parent before its seeded child can refuse."""
-    try:
-        stock(block, *args, **kwargs)
-    finally:
-        block._active = block._active and not blocks.is_seeded(block)

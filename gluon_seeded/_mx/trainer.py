@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mxnet import gluon
+import numpy as np
+
+from mxnet import autograd, gluon, nd
 from mxnet.optimizer import Optimizer
 
 from ..interrupts import uninterrupted
+from . import arrays
 
 
 class TrainerBase(gluon.Trainer):
@@ -20,6 +23,38 @@ class TrainerBase(gluon.Trainer):
 
     def __init__(self, params: list[Any], optimizer: Optimizer) -> None:
         self._params, self._optimizer, self._scale = params, optimizer, optimizer.rescale_grad
+        self._rows: dict[gluon.Parameter, nd.NDArray] = {}
+        for param in params:
+            if getattr(param, "_stype", "default") != "default":
+                param._set_trainer(self)
+
+    # A Parameter of sparse storage keeps only the rows last asked for, and its trainer all rows.
+    _kv_initialized = _update_on_kvstore = True
+    _params_to_init = ()
+
+    def _all_rows(self, param: gluon.Parameter) -> nd.NDArray:
+        if param not in self._rows:
+            first = param._check_and_get(param._data, list)[0]
+            with autograd.pause():
+                self._rows[param] = arrays.like(first, first.asnumpy())
+        return self._rows[param]
+
+    def _row_sparse_pull(
+        self, parameter: Any, out: Any, row_id: Any, full_idx: bool = False
+    ) -> None:
+        whole, rows = self._all_rows(parameter), np.unique(row_id.asnumpy().astype(np.int64))
+        with autograd.pause():
+            part = nd.sparse.retain(whole, nd.array(rows, whole.ctx, np.int64))
+            for array in out if isinstance(out, list) else [out]:
+                part.copyto(array)
+
+    def _reset_kvstore(self) -> None:
+        """`set_data` is about to write to a Parameter's own arrays."""
+        with autograd.pause():
+            for param, whole in self._rows.items():
+                for array in param._data:
+                    whole.copyto(array)
+        self._rows.clear()
 
     @uninterrupted
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
@@ -53,6 +88,11 @@ class TrainerBase(gluon.Trainer):
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         self._apply_gradients()
+
+
+def sparse_arrays(param: gluon.Parameter) -> tuple[nd.NDArray, list[nd.NDArray]]:
+    """All the rows of a Parameter of sparse storage, and the arrays that autograd knows."""
+    return param._trainer._all_rows(param), param._data
 
 
 def update_counts(optimizer: Optimizer) -> dict[int, int]:

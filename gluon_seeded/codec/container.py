@@ -19,7 +19,7 @@ import numpy as np
 from .errors import CheckpointError, require, require_version
 
 MAGIC = b"\x89GSEED\r\n"
-VERSION = 1
+VERSION = 2
 _HEAD = struct.Struct("<8sIIQ")
 _DTYPES = ("<f2", "<f4", "<f8", "|i1", "|u1", "<u2", "<i4", "<i8", "|b1")
 
@@ -41,14 +41,19 @@ class Arrays(list):
         return self[number]
 
 
-def write(path: PathLike, content: dict[str, Any], arrays: Sequence[np.ndarray]) -> None:
-    """Replace the file at `path` in one step, or leave it as it was."""
+def write(
+    path: PathLike, content: dict[str, Any], arrays: Sequence[np.ndarray], version: int = 1
+) -> None:
+    """Replace the file at `path` in one step, or leave it as it was.
+
+    `version` is the oldest that has all that the content uses.
+    """
     table = [[array.dtype.str, array.shape] for array in arrays]
     header = json.dumps({**content, "arrays": table}, separators=(",", ":")).encode()
     length = _HEAD.size + len(header) + sum(array.nbytes for array in arrays) + 4
     checksum = 0
     with _replacing(Path(os.path.realpath(path))) as file:
-        parts: list[Any] = [_HEAD.pack(MAGIC, VERSION, len(header), length), header]
+        parts: list[Any] = [_HEAD.pack(MAGIC, version, len(header), length), header]
         for part in parts + [array.ravel() for array in arrays]:
             file.write(part)
             checksum = zlib.crc32(part, checksum)

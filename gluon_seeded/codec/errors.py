@@ -12,7 +12,7 @@ def require(condition: object, cause: str) -> None:
 
 def require_version(what: str, found: int, known: int) -> None:
     require(
-        found == known,
-        f"it uses {what} version {found}, and this release reads version {known}; "
+        1 <= found <= known,
+        f"it uses {what} version {found}, and this release reads up to version {known}; "
         "if it is from a newer release, upgrade gluon_seeded",
     )

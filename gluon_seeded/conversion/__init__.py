@@ -1,6 +1,7 @@
 """Whole nets, from stock layers to seeded ones and back."""
 
+from .budget import set_budget
 from .convert import convert
 from .to_dense import to_dense
 
-__all__ = ["convert", "to_dense"]
+__all__ = ["convert", "set_budget", "to_dense"]

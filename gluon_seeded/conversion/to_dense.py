@@ -7,9 +7,10 @@ from mxnet.gluon import Block, Parameter
 
 from .._mx import arrays, blocks, parameter
 from ..nn import Buffer, VariationalDense
-from ..nn.layer import TWINS, SeededLayer
+from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
 from ..weight.materialize import materialize
+from . import custom
 
 
 def to_dense(net: Block) -> Block:
@@ -18,27 +19,33 @@ def to_dense(net: Block) -> Block:
     A `VariationalDense` becomes a `Dense` of its means. Your own Blocks keep their classes, and
     get Parameters in the place of their seeded weights.
     """
-    known = {*TWINS.values(), VariationalDense}
     for _, block in blocks.walk(net):
-        if isinstance(block, SeededLayer) and type(block) not in known:
+        if isinstance(block, VariationalDense) and type(block) is not VariationalDense:
             raise TypeError(
-                f"to_dense: {type(block).__name__} extends a seeded layer; no stock twin"
+                f"to_dense: {type(block).__name__} extends VariationalDense; no stock twin"
             )
     seeded = [p for p in net.collect_params().values() if isinstance(p, SeededWeight)]
     twin = blocks.clone(net, {weight: _as_parameter(weight) for weight in seeded})
     for _, block in blocks.walk(twin):
-        if isinstance(block, VariationalDense):
+        if type(block) is VariationalDense:
             for name in {"log_variance", "bias_log_variance"} & set(blocks.own_parameters(block)):
                 blocks.remove_parameter(block, name)
         if isinstance(block, SeededLayer):
-            block.__class__ = block.stock
+            block.__class__ = custom.dense_class(type(block))
+        custom.keep_weights(block)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
     return twin
 
 
 def _as_parameter(weight: SeededWeight) -> Parameter:
-    param = Parameter(weight.name, weight.grad_req, weight.shape, init=weight.init)
+    param = Parameter(
+        weight.name,
+        weight.grad_req,
+        weight.shape,
+        init=weight.init,
+        grad_stype="row_sparse" if weight.lazy_rows else "default",
+    )
     param.lr_mult, param.wd_mult = weight.lr_mult, weight.wd_mult
     param.complete_shape = tuple  # for a user's forward: a no-op that pickles without this package
     with autograd.pause():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels import position_dtype
 from .base import Seeded
 
 MAX_ARRAY = 2**31 - 1
@@ -43,6 +44,10 @@ class Matrix(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def position_dtype(self) -> type:
+        return position_dtype(self.size)
 
     @property
     def indices(self) -> np.ndarray:

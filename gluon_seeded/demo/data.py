@@ -45,6 +45,10 @@ def load_idx_folder(folder: Path) -> tuple[Split, Split]:
     """The training and test sets of a folder with MNIST's four files, gzipped or not."""
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
+    # torchvision downloads to MNIST/raw, under the folder that it is given.
+    inner = [path for path in (folder / "MNIST" / "raw", folder / "raw") if path.is_dir()]
+    if inner and not any(folder.glob("*[uU][bB][yY][tT][eE]*")):
+        folder = inner[0]
     (train, train_labels), (test, test_labels) = (_pair(folder, p) for p in ("train", "t10k|test"))
     if train.shape[1:] != test.shape[1:]:
         raise DataError(

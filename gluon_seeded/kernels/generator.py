@@ -10,6 +10,8 @@ import hashlib
 
 import numpy as np
 
+from .interface import TILE, position_dtype, spans
+
 VERSION = 1
 CONSTANT, UNIFORM, NORMAL = range(3)
 BLOCK = 4096
@@ -61,6 +63,21 @@ def values_from(seed: int, kind: int, scale: float, start: int, out: np.ndarray)
         counters = stride[blocks, None] * _OFFSETS
         counters += first[blocks, None]
         _shape(counters.reshape(-1)[skip : skip + len(part)], kind, scale, part)
+
+
+def scatter(seed: int, count: int, size: int) -> np.ndarray:
+    """`count` sorted positions: one at random from each of `count` equal stretches of the weight.
+
+    This takes O(count) memory at any size, and covers the rows evenly.
+    """
+    positions: np.ndarray = np.empty(count, position_dtype(size))
+    seed = derive_seed(seed, "positions")
+    for part in spans(0, count, TILE // 8):
+        number = np.arange(part.start, part.stop + 1)
+        edges = number * (size // count) + number * (size % count) // count
+        draws = (block_keys(seed, number[:-1]) >> np.uint64(1)).astype(np.int64)
+        positions[part] = edges[:-1] + draws % np.diff(edges)
+    return positions
 
 
 def _mix64(z: np.ndarray) -> np.ndarray:

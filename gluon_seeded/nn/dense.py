@@ -8,7 +8,7 @@ from mxnet import gluon, nd
 from .. import ops
 from .._mx import arrays, layers
 from ..weight import SeededWeight
-from .layer import SeededLayer
+from .layer import SeededLayer, on_weights
 
 
 class Dense(SeededLayer, gluon.nn.Dense):
@@ -22,17 +22,19 @@ class Dense(SeededLayer, gluon.nn.Dense):
     (2352,)
     """
 
+    @on_weights(inputs=1)
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
         self._fit_features(x, weight)
         relu = layers.is_unwatched_relu(self.act)
         y = ops.dense(
-            x.as_nd_ndarray(), weight.slice, bias and bias.slice, layers.flattens(self), relu
+            x.as_nd_ndarray(), weight.slice, bias and bias.slice, layers.flattens(self), relu, True
         )
         return arrays.flavoured(y) if relu else self._activate(y)
 
     def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> None:
+        self._check_input(x)
         features = math.prod(x.shape[1:] if layers.flattens(self) else x.shape[-1:])
         for weight in weights:
             self._fit(weight, (layers.units(self), features if x.ndim else 0), x)

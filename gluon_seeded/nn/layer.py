@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import re
+import weakref
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, Callable, ClassVar
 
-from mxnet import gluon, nd, symbol
+from mxnet import autograd, gluon, nd, symbol
 
-from .._mx import arrays, blocks
+from .._mx import arrays, blocks, copies, parameter
 from ..core.matrix import fits
 from ..weight import SeededWeight, share
-from ..weight.parameter import NO_SYMBOLS
 from ..weight.settings import Settings, check_dtype
 
 TWINS: dict[type, type[SeededLayer]] = {}
 """The seeded class for each stock one."""
+_layers: weakref.WeakSet[SeededLayer] = weakref.WeakSet()
 
 _ARGUMENTS = """
 
@@ -35,11 +38,12 @@ class SeededLayer(gluon.HybridBlock):
     """
 
     stock: ClassVar[type]
-    takes_floats: ClassVar[bool] = True
+    parts: ClassVar[re.Pattern] = re.compile(r"([lr]\d+_)?([ih]2[hr]_)?(weight|bias)")
+    """The names of the stock classes' Parameters."""
 
     def __init_subclass__(cls) -> None:
         stock = cls.__bases__[-1]
-        if not stock.__module__.startswith("mxnet."):
+        if not stock.__module__.startswith("mxnet.") or hasattr(cls, "stock"):
             return
 
         def __init__(
@@ -62,30 +66,23 @@ class SeededLayer(gluon.HybridBlock):
         cls.__doc__ = (cls.__doc__ or "").rstrip() + _ARGUMENTS
         cls.stock, TWINS[stock] = stock, cls
 
-    @staticmethod
-    def unsupported(layer: gluon.Block) -> str | None:
-        """Why a layer of the stock class, with these arguments, has no seeded twin."""
-        return None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _layers.add(self)
 
     @staticmethod
-    def seeded(param: gluon.Parameter, settings: Settings) -> SeededWeight:
-        """The seeded weight that stands in for a stock Parameter."""
-        check_dtype(param.name, param.dtype)
-        weight = SeededWeight(param.name, param.shape, param.init, settings)
-        weight.lr_mult, weight.wd_mult = param.lr_mult, param.wd_mult
-        weight.grad_req = param.grad_req
-        return weight
+    def is_elastic(layer: gluon.Block) -> bool:
+        """Whether release 0.1.0 left such a layer dense, so that its files hold dense values."""
+        return False
 
     def _seed_parameters(self, budget: Any, seed: Any, track: Any) -> None:
-        if reason := self.unsupported(self):
-            raise ValueError(f"{self.name}: {reason}")
         replacements = {}
         for part, param in blocks.own_parameters(self).items():
             settings = Settings.parse(self.name, part, budget, seed, track)
             if is_bias(part):
                 settings = Settings(0 if budget == 0 else 1.0, settings.seed)
             if not blocks.is_borrowed(self, param):
-                replacements[param] = self.seeded(param, settings)
+                replacements[param] = stand_in(param, settings)
             else:
                 share(param, Settings() if is_bias(part) else settings)
         self.adopt(replacements)
@@ -93,25 +90,51 @@ class SeededLayer(gluon.HybridBlock):
     def adopt(self, weights: Mapping[gluon.Parameter, SeededWeight]) -> None:
         """Put seeded weights in the places of the stock Parameters that they stand in for."""
         blocks.replace_parameters(self, weights)
+        _layers.add(self)
 
     def forward(self, x: Any, *args: Any) -> Any:
         # HybridBlock.forward would call data() on every weight.
-        self._check_input(x, self.takes_floats)
+        if isinstance(x, symbol.Symbol) or not self._is_seeded():
+            return super().forward(x, *args)
+        is_ours = getattr(self.hybrid_forward, "takes_weights", False)
+        if is_ours:
+            self._check_input(x, floating=False)
+        ctx = blocks.first_context([x, *args])
         weights = {
-            name: param if isinstance(param, SeededWeight) else param.data(x.ctx)
+            name: param
+            if is_ours and isinstance(param, SeededWeight)
+            else self._array(param, ctx, [x, *args])
             for name, param in blocks.own_parameters(self).items()
         }
-        with x.ctx:
+        self._count_call()
+        with ctx:
             return self.hybrid_forward(nd, x, *args, **weights)
 
-    def hybridize(self, active: bool = True, *args: Any, **kwargs: Any) -> None:
-        if active:
-            raise RuntimeError(f"{self.name}: {NO_SYMBOLS}")
-        super().hybridize(False, *args, **kwargs)
+    def _is_seeded(self) -> bool:
+        """False for a user's subclass that `to_dense` has given ordinary Parameters."""
+        return any(isinstance(p, SeededWeight) for p in blocks.own_parameters(self).values())
+
+    def _count_call(self) -> None:
+        """What the stock `forward` does besides calling `hybrid_forward`."""
+
+    def _array(self, param: gluon.Parameter, ctx: Any, inputs: list[Any]) -> nd.NDArray:
+        """For a subclass's `hybrid_forward`. A weight that it only passes on is never built."""
+        scope = autograd.record if autograd.is_recording() else autograd.pause
+
+        def build() -> nd.NDArray:
+            if parameter.pending(param):
+                parameter.infer_and_finish(self, param, inputs)
+            with scope():
+                return param.data(ctx)
+
+        return copies.on_demand(build, param) if isinstance(param, SeededWeight) else build()
+
+    def hybridize(self, *args: Any, **kwargs: Any) -> None:
+        super().hybridize(*args, **kwargs)
+        if getattr(self, "act", None) is not None:
+            blocks.deactivate(self.act)  # one operator gains nothing from being compiled
 
     def _check_input(self, x: Any, floating: bool = True) -> None:
-        if isinstance(x, symbol.Symbol):
-            raise RuntimeError(f"{self.name}: {NO_SYMBOLS}")
         if not isinstance(x, nd.NDArray):
             raise TypeError(f"{self.name}: the input must be an NDArray, not {type(x).__name__}")
         if floating:
@@ -129,6 +152,54 @@ class SeededLayer(gluon.HybridBlock):
     def _activate(self, y: nd.NDArray) -> nd.NDArray:
         y = arrays.flavoured(y)
         return y if self.act is None else self.act(y)
+
+
+def on_weights(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a `hybrid_forward` that takes so many inputs, and then SeededWeights.
+
+    A subclass may pass on other arrays instead, and a trace passes Symbols. The stock method
+    serves those.
+    """
+
+    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def hybrid_forward(self: SeededLayer, F: Any, *args: Any, **named: Any) -> Any:
+            given = [weight_behind(value) for value in (*args[inputs:], *named.values())]
+            if F is nd and all(w is None or isinstance(w, SeededWeight) for w in given):
+                cut = len(given) - len(named)
+                return method(
+                    self, F, *args[:inputs], *given[:cut], **dict(zip(named, given[cut:]))
+                )
+            return self.stock.hybrid_forward(self, F, *args, **named)  # type: ignore[attr-defined]
+
+        hybrid_forward.takes_weights = True  # type: ignore[attr-defined]
+        return hybrid_forward
+
+    return decorate
+
+
+def weight_behind(value: Any) -> Any:
+    """The weight, if this is a copy of one that nothing has read."""
+    return value.weight if isinstance(value, copies.Copy) and not value.is_built else value
+
+
+def stand_in(param: gluon.Parameter, settings: Settings) -> SeededWeight:
+    """The seeded weight for a stock Parameter."""
+    check_dtype(param.name, param.dtype)
+    weight = SeededWeight(param.name, param.shape, param.init, settings)
+    weight.lr_mult, weight.wd_mult = param.lr_mult, param.wd_mult
+    weight.grad_req, weight.lazy_rows = param.grad_req, parameter.has_sparse_gradient(param)
+    return weight
+
+
+def twin_of(kind: type) -> type[SeededLayer] | None:
+    """The seeded class for a stock one, or for a user's subclass of it."""
+    return next((TWINS[base] for base in kind.__mro__ if base in TWINS), None)
+
+
+def users_of(weight: SeededWeight) -> list[SeededLayer]:
+    """Every seeded layer that has this weight, in any net."""
+    return [layer for layer in _layers if weight in blocks.own_parameters(layer).values()]
 
 
 def is_bias(part: str) -> bool:

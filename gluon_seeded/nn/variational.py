@@ -9,6 +9,7 @@ from .. import ops
 from .._mx import arrays, layers
 from ..weight import SeededWeight, get_weight
 from .dense import Dense
+from .layer import weight_behind
 
 
 class VariationalDense(Dense):
@@ -62,7 +63,7 @@ class VariationalDense(Dense):
             self.params, "bias_log_variance", units, start, self.bias.settings.budget, seed
         )
 
-    def hybrid_forward(  # type: ignore[override]
+    def hybrid_forward(
         self,
         F: Any,
         x: nd.NDArray,
@@ -71,9 +72,18 @@ class VariationalDense(Dense):
         bias: SeededWeight | None = None,
         bias_log_variance: SeededWeight | None = None,
     ) -> nd.NDArray:
+        weight, log_variance, bias, bias_log_variance = map(
+            weight_behind, (weight, log_variance, bias, bias_log_variance)
+        )
+        if F is not nd:  # a trace only looks for shapes
+            mean, spread = (
+                self.stock.hybrid_forward(self, F, x, *pair)  # type: ignore[attr-defined]
+                for pair in ((weight, bias), (log_variance, bias_log_variance))
+            )
+            return mean + 0 * spread
         self._fit_features(x, weight, log_variance)
         x = x.as_nd_ndarray()
-        y = ops.dense(x, weight.slice, bias and bias.slice, layers.flattens(self))
+        y = ops.dense(x, weight.slice, bias and bias.slice, layers.flattens(self), matrix=True)
         if self.sample or autograd.is_training():
             variance = ops.variance(x.square().reshape(-1, weight.shape[1]), log_variance.slice)
             if bias_log_variance is not None:

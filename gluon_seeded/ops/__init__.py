@@ -6,11 +6,12 @@ They take and return classic NDArrays, and trust their caller to have checked sh
 from .convolution import convolution
 from .dense import dense
 from .embedding import embedding
-from .recurrence import recurrence, unstack
+from .recurrence import Cell, recurrence, unstack
 from .variational import kl_divergence, variance
 from .window import Window
 
 __all__ = [
+    "Cell",
     "Window",
     "convolution",
     "dense",

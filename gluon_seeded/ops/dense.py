@@ -15,6 +15,7 @@ from ..core.sources import Source, Whole
 from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
+from .sparse_input import Columns, SparseOuter
 
 
 def dense(
@@ -23,12 +24,17 @@ def dense(
     bias: Slice | None,
     flatten: bool,
     relu: bool = False,
+    matrix: bool = False,
 ) -> nd.NDArray:
-    """Like `nd.FullyConnected`. With `relu` it saves an operator each way, and its input."""
+    """Like `nd.FullyConnected`. With `relu` it saves an operator each way, and its input.
+
+    `matrix` is that of `Call.finish`.
+    """
     call = Call(x.ctx, weight, bias)
     ctx, w = call.ctx, call.matrices[0]
-    inputs = feature_major(arrays.read(x), w.cols)
-    outputs = device.matmul(ctx, w, inputs)
+    columns = Columns.of(x)
+    inputs = columns.values if columns else feature_major(arrays.read(x), w.cols)
+    outputs = columns.times(w) if columns else device.matmul(ctx, w, inputs)
     y = call.output(*(x.shape[:1] if flatten else x.shape[:-1]), w.rows)
     batch_major(outputs, y)
     if bias is not None:
@@ -41,11 +47,10 @@ def dense(
         heads = feature_major(dy, w.rows)
         if dxs[0] is not None:
             batch_major(device.matmul(ctx, w, heads, transposed=True), dxs[0])
-        if len(matrices) == 1:
-            return [Outer(heads, inputs)]
-        return [Outer(heads, inputs), Whole(dy.reshape(-1, w.rows).sum(0))]
+        source = SparseOuter(heads, columns) if columns else Outer(heads, inputs)
+        return [source] if len(matrices) == 1 else [source, Whole(dy.reshape(-1, w.rows).sum(0))]
 
-    return call.finish([x], backward)
+    return call.finish([x], backward, matrix and y.ndim == 2)
 
 
 def feature_major(values: np.ndarray, features: int) -> np.ndarray:

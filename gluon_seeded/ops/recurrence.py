@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mxnet import nd
 
@@ -12,24 +13,38 @@ from .dense import dense
 State = Sequence[nd.NDArray]
 
 
+class Cell(NamedTuple):
+    """One direction of one layer. `i2h` and `h2h` are each a weight and its bias."""
+
+    mode: str
+    i2h: Sequence[Slice]
+    h2h: Sequence[Slice]
+    projection: Slice | None
+    clip: tuple[float, float] | None
+    """The range of an LSTM's cell state."""
+    clip_nan: bool
+
+
 def recurrence(
-    mode: str,
-    x: nd.NDArray,
-    state: State,
-    i2h: Sequence[Slice],
-    h2h: Sequence[Slice],
-    reverse: bool,
+    cell: Cell, x: nd.NDArray, state: State, lengths: nd.NDArray | None, reverse: bool
 ) -> tuple[nd.NDArray, State]:
     """The outputs for `x` of shape (time, batch, features), and the last state.
 
-    `i2h` and `h2h` are each a weight and its bias.
+    Past its length, a sequence has outputs of zero, and its state stands still.
     """
     order = -1 if reverse else 1
     outputs = []
     # The input's share of the gates is one product over all time steps.
-    for driven in unstack(dense(x, i2h[0], i2h[1], flatten=False))[::order]:
-        state = _step(mode, driven, dense(state[0], h2h[0], h2h[1], flatten=True), state)
-        outputs.append(state[0])
+    inputs = unstack(dense(x, cell.i2h[0], cell.i2h[1], flatten=False))
+    for time, driven in list(enumerate(inputs))[::order]:
+        new = _step(cell, driven, dense(state[0], cell.h2h[0], cell.h2h[1], flatten=True), state)
+        output = new[0]
+        if lengths is not None:
+            live = (lengths > time).astype("float32")
+            output = nd.where(live, output, nd.zeros_like(output))
+            new = [nd.where(live, *pair) for pair in zip(new, state)]
+        outputs.append(output)
+        state = new
     return nd.stack(*outputs[::order]), state
 
 
@@ -38,11 +53,19 @@ def unstack(x: nd.NDArray) -> list[nd.NDArray]:
     return parts if isinstance(parts, list) else [parts]
 
 
-def _step(mode: str, driven: nd.NDArray, fed_back: nd.NDArray, state: State) -> State:
+def _step(cell: Cell, driven: nd.NDArray, fed_back: nd.NDArray, state: State) -> State:
+    mode = cell.mode
     if mode == "lstm":
         enter, keep, candidate, leave = nd.split(driven + fed_back, num_outputs=4)
-        cell = keep.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
-        return leave.sigmoid() * cell.tanh(), cell
+        memory = keep.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
+        if cell.clip is not None:
+            if cell.clip_nan:
+                memory = nd.where(memory == memory, memory, nd.full(memory.shape, cell.clip[0]))
+            memory = memory.clip(*cell.clip)
+        hidden = leave.sigmoid() * memory.tanh()
+        return hidden if cell.projection is None else dense(
+            hidden, cell.projection, None, True
+        ), memory
     if mode == "gru":
         x_reset, x_keep, x_new = nd.split(driven, num_outputs=3)
         h_reset, h_keep, h_new = nd.split(fed_back, num_outputs=3)

@@ -7,7 +7,7 @@ from mxnet import gluon, nd
 
 from .. import ops
 from .._mx import arrays, layers
-from ..nn.layer import SeededLayer
+from ..nn.layer import SeededLayer, on_weights
 from ..weight import SeededWeight
 
 
@@ -25,19 +25,24 @@ class _Operators:
 
 
 class _Cell(SeededLayer):
+    def _count_call(self) -> None:
+        layers.count_step(self)
+
+    @on_weights(inputs=2)
     def hybrid_forward(
-        self, F: Any, x: nd.NDArray, states: list[nd.NDArray], **weights: SeededWeight
+        self, F: Any, x: nd.NDArray, states: list[nd.NDArray], *given: Any, **weights: SeededWeight
     ) -> tuple[nd.NDArray, list[nd.NDArray]]:
         shapes = [info["shape"] for info in self.state_info(len(x))]
         if [state.shape for state in states] != shapes:
             found = [state.shape for state in states]
             raise ValueError(f"{self.name}: expected states of shapes {shapes}, not {found}")
-        for state in states:
-            self._check_input(state)
+        for array in (x, *states):
+            self._check_input(array)
         self._fit(self.i2h_weight, (self.i2h_weight.shape[0], math.prod(x.shape[1:])), x)
-        layers.count_step(self)
         states = [state.as_nd_ndarray() for state in states]
-        y, states = super().hybrid_forward(_Operators(), x.as_nd_ndarray(), states, **weights)
+        y, states = super().hybrid_forward(
+            _Operators(), x.as_nd_ndarray(), states, *given, **weights
+        )
         return arrays.flavoured(y), [arrays.flavoured(state) for state in states]
 
 

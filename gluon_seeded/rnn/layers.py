@@ -2,35 +2,47 @@ from __future__ import annotations
 
 from typing import Any
 
-from mxnet import gluon, nd
+from mxnet import gluon, nd, symbol
 
 from .. import ops
 from .._mx import arrays, layers
-from ..nn.layer import SeededLayer
+from ..nn.layer import SeededLayer, weight_behind
 from ..weight import SeededWeight
 
 
 class _Recurrent(layers.OwnKernel, SeededLayer):
     """Runs step by step: the stock fused operator needs every weight built, in one array."""
 
+    def hybrid_forward(self, *args: Any, **weights: Any) -> Any:
+        return super().hybrid_forward(*args, **weights)
+
+    hybrid_forward.takes_weights = True  # type: ignore[attr-defined]
+
     @staticmethod
-    def unsupported(layer: gluon.Block) -> str | None:
-        for name, value in list(layers.recurrence(layer)._asdict().items())[-5:]:
-            if value is not None and value is not False:
-                return f"{name}={value} is not supported by seeded layers; use the stock layer"
-        return None
+    def is_elastic(layer: gluon.Block) -> bool:
+        options = layers.recurrence(layer)
+        clips = options.state_clip_min, options.state_clip_max
+        return bool(
+            options.projection_size or options.state_clip_nan or options.use_sequence_length
+        ) or clips != (None, None)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._check_input(inputs)
-        if inputs.ndim != 3:
-            layout = layers.recurrence(self).layout
-            raise ValueError(f"{self.name}: the layout is {layout}, not {inputs.shape}")
+        if not isinstance(inputs, symbol.Symbol):
+            self._check_input(inputs)
+            if inputs.ndim != 3:
+                layout = layers.recurrence(self).layout
+                raise ValueError(f"{self.name}: the layout is {layout}, not {inputs.shape}")
         return super().__call__(inputs, *args, **kwargs)
 
     def run_sequence(
-        self, inputs: nd.NDArray, states: Any, lengths: Any, weights: dict[str, SeededWeight]
-    ) -> tuple[nd.NDArray, list[nd.NDArray]]:
-        options = layers.recurrence(self)
+        self, inputs: nd.NDArray, states: Any, lengths: Any, weights: dict[str, Any]
+    ) -> tuple[nd.NDArray, list[nd.NDArray]] | None:
+        options, weights = (
+            layers.recurrence(self),
+            {k: weight_behind(w) for k, w in weights.items()},
+        )
+        if not all(isinstance(weight, SeededWeight) for weight in weights.values()):
+            return None
         if len(states) != len(self.state_info()):
             raise ValueError(
                 f"{self.name} takes {len(self.state_info())} states, not {len(states)}"
@@ -42,6 +54,7 @@ class _Recurrent(layers.OwnKernel, SeededLayer):
             self._fit(first, (first.shape[0], inputs.shape[2]), inputs)
 
         x = _swap_layout(inputs.as_nd_ndarray(), options.layout)
+        lengths = self._checked_lengths(lengths, x) if options.use_sequence_length else None
         starts = zip(*(ops.unstack(state.as_nd_ndarray()) for state in states))
         ends = []
         for layer in range(options.layers):
@@ -49,16 +62,42 @@ class _Recurrent(layers.OwnKernel, SeededLayer):
                 x = nd.Dropout(x, p=options.dropout)
             outputs = []
             for side in options.sides:
-                i2h, h2h = (
-                    [weights[f"{side}{layer}_{link}_{part}"].slice for part in ("weight", "bias")]
-                    for link in ("i2h", "h2h")
-                )
-                output, end = ops.recurrence(options.mode, x, next(starts), i2h, h2h, side == "r")
+                cell = self._cell(options, weights, f"{side}{layer}_")
+                output, end = ops.recurrence(cell, x, next(starts), lengths, side == "r")
                 outputs.append(output)
                 ends.append(end)
             x = nd.concat(*outputs, dim=2) if len(outputs) > 1 else outputs[0]
         stacked = [arrays.flavoured(nd.stack(*parts)) for parts in zip(*ends)]
         return arrays.flavoured(_swap_layout(x, options.layout)), stacked
+
+    def _cell(self, options: layers.Recurrence, weights: dict[str, Any], prefix: str) -> ops.Cell:
+        i2h, h2h = (
+            [weights[f"{prefix}{link}_{part}"].slice for part in ("weight", "bias")]
+            for link in ("i2h", "h2h")
+        )
+        projection = weights[f"{prefix}h2r_weight"].slice if options.projection_size else None
+        low, high = options.state_clip_min, options.state_clip_max
+        if low is None and high is None:
+            return ops.Cell(options.mode, i2h, h2h, projection, None, False)
+        if low is None or high is None or low > high:
+            raise ValueError(
+                f"{self.name}: state_clip_min and state_clip_max, {low} and {high}, are no range"
+            )
+        return ops.Cell(options.mode, i2h, h2h, projection, (low, high), options.state_clip_nan)
+
+    def _checked_lengths(self, lengths: Any, x: nd.NDArray) -> nd.NDArray:
+        steps, batch, _ = x.shape
+        values = lengths.asnumpy() if isinstance(lengths, nd.NDArray) else None
+        if (
+            values is None
+            or values.shape != (batch,)
+            or not ((values >= 0) & (values <= steps)).all()
+        ):
+            raise ValueError(
+                f"{self.name}: sequence_length must be an NDArray of {batch} lengths from 0 to "
+                f"{steps}, not {lengths if values is None else values}"
+            )
+        return nd.array(values, x.ctx, "float32")
 
 
 def _swap_layout(x: nd.NDArray, layout: str) -> nd.NDArray:

@@ -73,14 +73,18 @@ def _columns(weight: Tracked, rows: np.ndarray, hits: np.ndarray) -> list[np.nda
 
 def _worth(weight: Tracked) -> np.ndarray:
     """What dropping each entry would cost. An idle one, never yet updated, costs nothing."""
-    worth = np.abs(weight.learned)
     if weight.is_table:
-        # A rare id's deltas are all small, so each is weighed against its own row's.
-        rows = weight.positions // weight.shape[1]
-        starts = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
-        norms = np.sqrt(np.add.reduceat(worth * worth, starts)) + np.float32(1e-30)
-        worth /= np.repeat(norms, np.diff(starts, append=len(rows)))
-    else:
-        # A young entry has had less time to grow.
-        worth *= np.power(np.maximum(weight.age, 1), -0.3, dtype=np.float32)
+        return table_worth(weight.learned, weight.positions // weight.shape[1])
+    # A young entry has had less time to grow.
+    worth = np.abs(weight.learned)
+    worth *= np.power(np.maximum(weight.age, 1), -0.3, dtype=np.float32)
+    return worth
+
+
+def table_worth(delta: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A rare id's deltas are all small, so each is weighed against its own row's."""
+    worth = np.abs(delta)
+    starts = np.flatnonzero(np.r_[True, rows[1:] != rows[:-1]])
+    norms = np.sqrt(np.add.reduceat(worth * worth, starts)) + np.float32(1e-30)
+    worth /= np.repeat(norms, np.diff(starts, append=len(rows)))
     return worth

@@ -9,34 +9,21 @@ from typing import Any
 import numpy as np
 
 from ..core import MAX_ARRAY
-from ..kernels import TILE, generator, position_dtype, spans
+from ..kernels import position_dtype
 
 
-def scatter(seed: int, count: int, size: int) -> np.ndarray:
-    """`count` sorted positions: one at random from each of `count` equal stretches of the weight.
-
-    This takes O(count) memory at any size, and covers the rows evenly.
-    """
-    positions: np.ndarray = np.empty(count, position_dtype(size))
-    seed = generator.derive_seed(seed, "positions")
-    for part in spans(0, count, TILE // 8):
-        number = np.arange(part.start, part.stop + 1)
-        edges = number * (size // count) + number * (size % count) // count
-        draws = (generator.block_keys(seed, number[:-1]) >> np.uint64(1)).astype(np.int64)
-        positions[part] = edges[:-1] + draws % np.diff(edges)
-    return positions
-
-
-def split_budget(total: int, shapes: Sequence[Sequence[int]]) -> list[int]:
+def split_budget(
+    total: int, shapes: Sequence[Sequence[int]], least: Sequence[int] | None = None
+) -> list[int]:
     """Share `total` values between weights, in proportion to the sum of each one's axes.
 
     This is the Erdős-Rényi split of sparse training: small weights get the larger density. Each
-    gets at least one value, and no more than it has.
+    gets at least one value, or its `least`, and no more than it has.
 
     >>> split_budget(1000, [(300, 784), (100, 300), (10, 100)])
     [679, 251, 70]
     """
-    counts = [1] * len(shapes)
+    counts = list(least or [1] * len(shapes))
     while (left := total - sum(counts)) > 0:
         room = {
             i: math.prod(s) - counts[i] for i, s in enumerate(shapes) if math.prod(s) > counts[i]

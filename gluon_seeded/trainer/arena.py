@@ -5,8 +5,9 @@ Budget then moves between weights without allocating these, and small weights sh
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Member:
     def __init__(self, weight: SeededWeight, index: int, span: slice) -> None:
         self.weight, self.index, self.span = weight, index, span
         self.positions = weight.slice.matrix.positions
+        self.has_newcomers = False
 
 
 class Arena:
@@ -95,7 +97,8 @@ class Arena:
         runs: list[list[Member]] = []
         last: tuple | None = None
         for member in members:
-            rates = member.weight.lr_mult, member.weight.wd_mult, counts.get(member.index)
+            w = member.weight
+            rates = w.lr_mult, w.wd_mult, counts.get(member.index), w.lazy_rows and member
             alike = plain and last == (member.span.start, rates)
             if not alike or member.span.stop - runs[-1][0].span.start > 2 * kernels.TILE:
                 runs.append([])
@@ -112,9 +115,27 @@ class Arena:
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
         grads = [member.weight.slice.grads[0] for member in run]
         grad = grads[0] if len(grads) == 1 else nd.concat(*grads, dim=0)
-        self._optimizer.update_multi_precision(index, self._scratch[span], grad, self._state(span))
+        with self._sparing_idle_rows(run[0]):
+            self._optimizer.update_multi_precision(
+                index, self._scratch[span], grad, self._state(span)
+            )
         counts = private.update_counts(self._optimizer)
         counts.update({member.index: counts[index] for member in run[1:]})
+
+    @contextlib.contextmanager
+    def _sparing_idle_rows(self, member: Member) -> Iterator[None]:
+        """Undo an update in the rows that have no gradient, where a stock one would be lazy."""
+        if not (member.weight.lazy_rows and optimizers.is_lazy(self._optimizer)):
+            yield
+            return
+        stored, held = member.weight.slice, [self._scratch, *self._states]
+        rows = stored.matrix.indices // stored.matrix.cols
+        active = rows[arrays.writable(stored.grads[0]) != 0]
+        idle = member.span.start + np.flatnonzero(~np.isin(rows, active))
+        before = [arrays.writable(array)[idle] for array in held]
+        yield
+        for array, values in zip(held, before):
+            arrays.writable(array)[idle] = values
 
     def commit(self, members: Sequence[Member], delta_decay: float) -> None:
         """Turn what `optimize` did to these members into changes of their deltas."""
@@ -125,7 +146,8 @@ class Arena:
             state, ages = [array[span] for array in states], self._ages[span]
             lr, wd = private.rates(optimizer, member.index)
             # Only an entry that arrived late is younger than its array.
-            updates = private.update_counts(optimizer).get(member.index, 1) if stored.movable else 1
+            late = stored.movable or member.has_newcomers
+            updates = private.update_counts(optimizer).get(member.index, 1) if late else 1
             step = optimizers.Step(stored, scratch[span], ages, state, lr, wd, updates)
             keep = max(0.0, 1 - lr * delta_decay * member.weight.wd_mult)
             optimizers.commit(optimizer, step, keep)
@@ -221,6 +243,7 @@ class Arena:
             pairs.append((self._decay_record(), history.decayed))
         for array, values in pairs:
             array[member.span][new] = values[old]
+        member.has_newcomers = bool(np.ptp(self._ages[member.span]))
 
 
 def _spans(counts: list[int]) -> list[slice]:

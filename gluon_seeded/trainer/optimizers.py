@@ -37,6 +37,11 @@ def is_plain(optimizer: opt.Optimizer) -> bool:
     return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
 
 
+def is_lazy(optimizer: opt.Optimizer) -> bool:
+    """Whether a sparse gradient makes it update only the rows that are present."""
+    return getattr(optimizer, "lazy_update", isinstance(optimizer, (opt.AdaGrad, opt.Ftrl)))
+
+
 def leaves(state: Any) -> list[Any]:
     """The arrays of an optimizer's state, which may nest tuples, lists, dicts and None."""
     if isinstance(state, (tuple, list, dict)):

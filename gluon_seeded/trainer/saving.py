@@ -62,7 +62,7 @@ def prepare(
     state: State,
     saved: Any,
     stored: Arrays,
-    incoming: Mapping[gluon.Parameter, Matrix | np.ndarray],
+    incoming: Mapping[gluon.Parameter, Any],
 ) -> Callable[[], None]:
     """Check a saved state against the trainer's, and return the function that puts it in place.
 
@@ -73,7 +73,7 @@ def prepare(
     changes = attributes.changes("optimizer", optimizer, saved["optimizer"], private.NOT_STATE)
     changes += attributes.changes("scheduler", optimizer.lr_scheduler, saved["scheduler"])
     require(
-        [item["seeded"] for item in items] == [isinstance(slot, SeededSlot) for slot in slots],
+        len(items) == len(slots) and all(map(_is_for, items, slots)),
         f"its trainer had other parameters ({len(items)}) than this one ({len(slots)})",
     )
     counts = {
@@ -98,11 +98,22 @@ def prepare(
         if "state" not in item:
             continue
         values = incoming.get(slot.param)
-        require(values is not None or slot.is_ready, f"load {slot.name}'s values first")
+        require(
+            isinstance(values, (Matrix, np.ndarray)) or slot.is_ready,
+            f"load {slot.name}'s values first",
+        )
         leaves = [stored.get(number) for number in item["state"]]
         if isinstance(slot, SeededSlot):
             w = values if isinstance(values, Matrix) else slot.param.slice.matrix
-            histories[slot.param] = _history(slot, item, leaves, stored, w.positions, len(w.delta))
+            if item["seeded"]:
+                histories[slot.param] = _history(
+                    slot, item, leaves, stored, w.positions, len(w.delta)
+                )
+            else:
+                require(w.positions is None, f"load {slot.name}'s values first")
+                leaves = [leaf.reshape(-1) for leaf in leaves]
+                ages = np.full(w.size, min(item["updates"] or 0, 2**16 - 1), np.uint16)
+                histories[slot.param] = History(None, ages, leaves, None)
             shape, dtype = w.delta.shape, w.delta.dtype
         else:
             array = values if isinstance(values, np.ndarray) else slot.data()[0]
@@ -123,7 +134,7 @@ def prepare(
         state.ordinary.clear()
         for slot, leaves in ordinary.items():
             for leaf, array in zip(optimizers.leaves(state.ordinary_state(slot)), leaves):
-                arrays.from_numpy(array, leaf.ctx).copyto(leaf)
+                arrays.like(leaf, array).copyto(leaf)
         state.build_arena(histories)
         state.announce()
 
@@ -158,7 +169,13 @@ def _saved_slots(state: State) -> list[Slot]:
     return [slot for slot in state.slots if not isinstance(slot.param, gluon.Constant)]
 
 
-def _has_deltas(values: Matrix | np.ndarray | None) -> bool:
+def _is_for(item: dict[str, Any], slot: Slot) -> bool:
+    if not isinstance(slot, SeededSlot):
+        return item["seeded"] is False
+    return item["seeded"] is True or (item["seeded"] is False and slot.param.settings.elastic)
+
+
+def _has_deltas(values: object) -> bool:
     return isinstance(values, Matrix) and len(values.delta) > 0
 
 

@@ -1,4 +1,4 @@
-"""The three things that a trainer can be given, behind one interface."""
+"""The things that a trainer can be given, behind one interface."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import mxnet as mx
 from mxnet import gluon, nd
 
 from .._mx import arrays, copies, parameter
+from .._mx.trainer import sparse_arrays
 from ..weight import SeededWeight
 
 
@@ -34,12 +35,17 @@ class Slot:
     def data(self) -> list[nd.NDArray]:
         return [array.as_nd_ndarray() for array in self.param.list_data()]
 
+    def variables(self) -> list[nd.NDArray]:
+        """The arrays that autograd knows."""
+        return self.param.list_data()
+
     def grads(self) -> list[nd.NDArray]:
         return [array.as_nd_ndarray() for array in self.param.list_grad()]
 
     def gradient_values(self) -> np.ndarray:
-        """The first context's gradient. Do not write to it."""
-        return arrays.read(self.grads()[0])
+        """The first context's gradient, without the zeros of a sparse one. Do not write to it."""
+        grad = self.grads()[0]
+        return arrays.read(grad if grad.stype == "default" else grad.data)
 
     def scale_gradient(self, factor: float) -> None:
         grad = self.grads()[0]
@@ -50,11 +56,21 @@ class Slot:
         nd.zeros_like(grad, out=grad)
 
     def freshness(self) -> list[bool]:
-        return [arrays.is_fresh(array) for array in self.data()]
+        return [arrays.is_fresh(array) for array in self.variables()]
 
     def mark_stale(self) -> None:
-        for array in self.data():
+        for array in self.variables():
             arrays.set_fresh(array, False)
+
+
+class SparseSlot(Slot):
+    """A Parameter of sparse storage."""
+
+    def data(self) -> list[nd.NDArray]:
+        return [sparse_arrays(self.param)[0]]
+
+    def variables(self) -> list[nd.NDArray]:
+        return sparse_arrays(self.param)[1]
 
 
 class SeededSlot(Slot):
@@ -94,7 +110,7 @@ class BareArray:
     lr_mult = wd_mult = 1.0
 
     def __init__(self, name: str, array: nd.NDArray) -> None:
-        if isinstance(array, copies.ReadOnly):
+        if isinstance(array, copies.Copy):
             raise ValueError(f"{name} is a copy of a seeded weight; pass the weight itself")
         if array.grad is None:
             raise ValueError(f"{name} has no gradient; call attach_grad() on it first")
@@ -137,9 +153,7 @@ def collect(params: Any) -> list[Slot]:
                 f"params[{key!r}] is a {type(item).__name__}, not a Parameter or NDArray"
             )
         elif parameter.is_sparse(item):
-            raise ValueError(
-                f"{item.name} has sparse storage; give it to a gluon.Trainer of its own"
-            )
+            slot = SparseSlot(item, indices[key])
         else:
             slot = Slot(item, indices[key])
         slots.setdefault(id(item), slot)

@@ -14,7 +14,7 @@ from .._mx.trainer import TrainerBase
 from ..codec import container
 from ..selection import Regrow, Selection
 from ..selection.rule import check_accepts
-from ..weight import SeededWeight
+from ..weight import SeededWeight, pool
 from . import optimizers, saving, update
 from .slots import SeededSlot, Slot, collect
 from .state import State
@@ -72,7 +72,7 @@ class Trainer(TrainerBase):
             raise ValueError("optimizer_params must be None when optimizer is an instance")
         rule = Regrow() if selection is None else selection
         self._state = state = State(collect(params), optimizer, rule, clip_global_norm, delta_decay)
-        super().__init__([slot.param for slot in state.slots], optimizer)
+        super().__init__([s.param for s in sorted(state.slots, key=lambda s: s.index)], optimizer)
         if compression_params:
             raise ValueError("compression_params is not supported: slices are already small")
         if update_on_kvstore:
@@ -84,6 +84,7 @@ class Trainer(TrainerBase):
         self._unsynchronized = list(state.slots)
         self._synchronize()
         state.attach()
+        pool.unite(slot.param for slot in state.seeded)
         if not state.seeded and all(isinstance(s.param, gluon.Parameter) for s in state.slots):
             warnings.warn(
                 "gs.Trainer was given only ordinary Parameters, so it saves no memory. "
@@ -146,6 +147,8 @@ class Trainer(TrainerBase):
         members = state.arena.members if state.arena and state.arena.is_current() else {}
         if any(isinstance(slot, SeededSlot) and slot.param not in members for slot in self._due):
             state.build_arena(state.histories())
+            for slot in state.seeded:
+                pool.close_accounts(slot.param)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)
             if self._cluster is not None:

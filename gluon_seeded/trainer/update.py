@@ -26,7 +26,10 @@ def sum_gradients(due: list[Slot], cluster: Cluster | None) -> None:
             if not fresh:
                 slot.clear_gradient(replica)
         for grad in others:
-            nd.elemwise_add(total, grad.as_in_context(total.ctx), out=total)
+            if total.stype == "default":
+                nd.elemwise_add(total, grad.as_in_context(total.ctx), out=total)
+            else:
+                nd.elemwise_add(total, grad.as_in_context(total.ctx)).copyto(total)
     if cluster is not None:
         cluster.all_reduce([slot.grads()[0] for slot in due])
     for total, *others in (slot.grads() for slot in due):

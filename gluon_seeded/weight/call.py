@@ -36,8 +36,13 @@ class Call:
         self._result = arrays.empty(shape, arrays.host_context(self.ctx))
         return arrays.view(self._result)
 
-    def finish(self, inputs: Sequence[nd.NDArray], backward: Backward) -> nd.NDArray:
-        """The result in the call's context, recorded if autograd is recording."""
+    def finish(
+        self, inputs: Sequence[nd.NDArray], backward: Backward, matrix: bool = False
+    ) -> nd.NDArray:
+        """The result in the call's context, recorded if autograd is recording.
+
+        A `matrix` may go on to a sparse product.
+        """
         result = self._result
         if not arrays.is_host(self.ctx):
             with autograd.pause():
@@ -60,7 +65,7 @@ class Call:
             variables = [variable.copyto(self.ctx) for variable in variables]
         if inputs or variables:
             graph.record([*inputs, *variables], [result], differentiate)
-        return result
+        return graph.dense_gradient(result) if matrix else result
 
 
 class _Use:

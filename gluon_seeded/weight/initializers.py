@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -63,8 +64,31 @@ def is_computable(initializer: Any) -> bool:
     """Whether each value can be generated alone."""
     initializer = init.create(initializer)
     if type(initializer) is init.Constant:
-        return np.isscalar(initializer.value)
+        return np.isscalar(initializer.value) and math.isfinite(cast(float, initializer.value))
     return type(initializer) in _SUPPORTED
+
+
+def dumps(initializer: Any) -> str | None:
+    """A computable initializer as JSON, which `loads` reads."""
+    if not is_computable(initializer):
+        return None
+    return json.dumps(_arguments(init.create(initializer)), default=float)
+
+
+def _arguments(initializer: init.Initializer) -> list[Any]:
+    if isinstance(initializer, init.Xavier):
+        return ["Xavier", initializer.rnd_type, initializer.factor_type, initializer.magnitude]
+    values = [
+        vars(initializer)[key] for key in ("scale", "sigma", "value") if key in vars(initializer)
+    ]
+    return [type(initializer).__name__, *values]
+
+
+def loads(text: str) -> init.Initializer:
+    name, *arguments = json.loads(text)
+    initializer = {kind.__name__: kind for kind in _SUPPORTED}[name](*arguments)
+    _distribution("its weight", initializer, (1, 1))
+    return initializer
 
 
 def refusal(name: str, initializer: Any) -> ValueError:

@@ -30,20 +30,20 @@ def materialize(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
     if w.size > MAX_ARRAY:
         raise ValueError(f"{weight.name} has {w.size} values, and an NDArray holds under 2^31")
     kernels.rows(w, slice(0, w.rows), call.output(*w.shape))
-    result = call.finish([], lambda _, gradient, __: [Whole(gradient)])
+    result = call.finish([], lambda _, gradient, __: [Whole(gradient)], len(w.shape) == 2)
     built = getattr(_region, "built", None)
     if built is not None and arrays.is_host(result.ctx):
         built.append((weight, result.detach()))
     return result
 
 
-def copy_for_user(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
+def copy_for_user(weight: Any, ctx: mx.Context | None) -> nd.NDArray:
     """`materialize`, guarded against writes. Inside a forward pass, nobody writes to a weight."""
-    copy = copies.wrap(materialize(weight, ctx))
+    copy = copies.wrap(materialize(weight.slice, ctx), weight)
     in_forward = autograd.is_recording() or getattr(_region, "built", None) is not None
     if not in_forward and arrays.is_host(copy.ctx):
-        copy.watch(weight.name)
-        weight.copies[id(copy)] = copy
+        copy.watch()
+        weight.slice.copies[id(copy)] = copy
     return copy
 
 
@@ -71,19 +71,24 @@ def regenerate(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        outer, built = getattr(_region, "built", None), cast(list, [])
-        _region.built = built
-        try:
-            results = function(*args, **kwargs)
-        finally:
-            _region.built = outer
-        if built and autograd.is_recording():
-            return _release_until_backward(results, built)
-        for _, array in built:
-            arrays.writable(array)  # or Python runs ahead, and builds every layer's weight at once
-        return results
+        return regenerating(functools.partial(function, *args, **kwargs))
 
     return cast(Function, wrapper)
+
+
+def regenerating(call: Callable[[], Any], is_safe: Callable[[], bool] = lambda: True) -> Any:
+    """Make a call under `regenerate`. Afterwards, `is_safe` can still have the weights kept."""
+    outer, built = getattr(_region, "built", None), cast(list, [])
+    _region.built = built
+    try:
+        results = call()
+    finally:
+        _region.built = outer
+    if built and autograd.is_recording():
+        return _release_until_backward(results, built) if is_safe() else results
+    for _, array in built:
+        arrays.writable(array)  # or Python runs ahead, and builds every layer's weight at once
+    return results
 
 
 def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]]) -> Any:
@@ -112,7 +117,7 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
 
     graph.record(found, outputs, refill)
     gated = iter(outputs)
-    return _map_arrays(results, lambda _: arrays.flavoured(next(gated)))
+    return _map_arrays(results, lambda _: arrays.flavoured(graph.dense_gradient(next(gated))))
 
 
 def _map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 import mxnet as mx
 from mxnet import nd
 
-from .._mx import arrays, graph, parameter, patches
+from .._mx import arrays, graph, hybrid, parameter, patches  # noqa: F401 (hybrid wraps Gluon)
 from ..codec import CheckpointError, record
 from ..core import Capture, Matrix
 from ..core.matrix import fits
 from ..interrupts import uninterrupted
-from . import initializers, materialize
+from . import initializers, materialize, pool
 from .settings import Settings, check_dtype, warn_of_other_budget
 from .storage import Slice
 
-NO_SYMBOLS = (
-    "Seeded layers cannot be hybridized or traced with Symbols: they build their weights in Python "
-    "at each call. Leave hybridize() out while training; to hybridize or export, use "
-    "gs.to_dense(net). A HybridBlock also traces its children when a Parameter of its own has a "
-    "deferred shape: give that one its full shape."
-)
 _completing = threading.RLock()  # a program may run one thread for each context
 
 
@@ -40,6 +35,8 @@ class SeededWeight(parameter.Virtual):
     """
 
     __module__ = "gluon_seeded"  # pickles name it there
+    lazy_rows = False
+    """Whether a step leaves alone the rows that have no gradient, as with `sparse_grad=True`."""
 
     def __init__(self, name: str, shape: Any, init: Any, settings: Settings) -> None:
         self._slice: Slice | None = None
@@ -56,6 +53,7 @@ class SeededWeight(parameter.Virtual):
         super().__init__(name, shape=tuple(map(int, shape)), init=init, allow_deferred_init=True)
         if self.has_shape:
             settings.count(name, self.shape)
+        pool.enrol(self)
 
     def __repr__(self) -> str:
         tracked = "" if self._slice is None else f", tracked={len(self._slice)}"
@@ -71,6 +69,7 @@ class SeededWeight(parameter.Virtual):
         self.__dict__.update(
             state, settings=Settings.from_plain(state["settings"]), capture=Capture()
         )
+        pool.enrol(self)
         if saved := self.__dict__.pop("record", None):
             self.restore(record.decode(saved[0]), saved[1])
 
@@ -105,22 +104,37 @@ class SeededWeight(parameter.Virtual):
         arrays.writable(self.slice.values)[:] = values
 
     def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
-        """Build the whole tensor, read-only. Under `record()` its gradient goes to the slice."""
+        """Build a copy of the whole tensor. Under `record()` its gradient goes to the slice."""
         if patches.only_sizes_are_wanted():
             return SimpleNamespace(size=self.slice.matrix.size)
-        return materialize.copy_for_user(self.slice, ctx)
+        return materialize.copy_for_user(self, ctx)
 
     def list_data(self) -> list[nd.NDArray]:
         return [self.data(ctx) for ctx in self.slice.contexts]
 
+    @uninterrupted
     def set_data(self, data: Any) -> None:
-        """Set every value of a weight that is tracked in full."""
-        self._merged(data.shape)
-        matrix = self._holding(data.asnumpy() if isinstance(data, nd.NDArray) else data)
+        """Take dense values, if they differ from the seeded ones in no more places than it stores.
+
+        A multiple of the seeded values, or a constant, counts as seeded too.
+        """
+        matrix = self._holding(data.asnumpy() if isinstance(data, nd.NDArray) else np.asarray(data))
         if self._slice is None:
             self.restore(matrix, self.list_ctx())
         else:
+            borrowed = 0 if matrix.positions is None else len(matrix.delta) - len(self._slice)
             self._slice.assign(matrix)
+            pool.repay(self, borrowed)
+
+    @contextlib.contextmanager
+    def showing(self, matrix: Matrix) -> Iterator[None]:
+        """Hold other values for a while. Its own, with their gradient, are kept aside."""
+        own = self.slice
+        self._slice = Slice(self.name, matrix, own.contexts, own.grad_req, Capture())
+        try:
+            yield
+        finally:
+            self._slice = own
 
     @uninterrupted
     def restore(self, matrix: Matrix, contexts: Sequence[mx.Context] | None = None) -> None:
@@ -141,30 +155,44 @@ class SeededWeight(parameter.Virtual):
         return np.frombuffer(record.encode(self.slice.read()), np.uint8)
 
     def from_file(self, values: np.ndarray, ctx: Any, cast: bool) -> None:
+        borrowed = 0
         try:
             if values.dtype == np.uint8 and values.ndim == 1:
                 matrix = record.decode(values.data)
+                self._merged(matrix.shape)
             elif values.dtype != np.float32 and not cast:
                 raise ValueError(f"the file holds {values.dtype}; pass cast_dtype=True")
-            else:
-                self._merged(values.shape)
-                matrix = self._holding(values)
-            self._merged(matrix.shape)
+            elif (matrix := self._holding(values)).positions is not None:
+                borrowed = len(matrix.delta) - len(self.slice)
         except ValueError as error:
             raise CheckpointError(f"Cannot load {self.name}: {error}") from None
         self.restore(matrix, None if ctx is None else _contexts(ctx))
+        pool.repay(self, borrowed)
+
+    @staticmethod
+    def before_loading(params: list[SeededWeight]) -> None:
+        pool.unite(params)
 
     @staticmethod
     def after_loading(params: list[SeededWeight]) -> None:
         warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
 
     def _holding(self, values: np.ndarray) -> Matrix:
+        self._merged(values.shape)
         count = len(self.slice) if self.is_ready else self.settings.count(self.name, values.shape)
-        if count < values.size:
-            raise ValueError(
-                f"{self.name} stores only some of its values, so it cannot take dense values, such "
-                "as pretrained ones. Write to `weight.delta`, or track it in full with budget=1.0."
-            )
+        if count < values.size and parameter.pending(self):
+            self.complete_shape(values.shape)
+        try:
+            if count < values.size and self.is_ready:
+                return pool.holding(self, values)
+            if count < values.size:
+                raise ValueError(
+                    f"{self.name} stores only some of its values, and has no seeded ones yet to "
+                    "compare these dense values with. For pretrained ones, use budget=1.0."
+                )
+        except ValueError:
+            if not self.settings.elastic:
+                raise
         return Matrix.dense(values, self.seed or 0)
 
     # Gradients
@@ -252,9 +280,6 @@ class SeededWeight(parameter.Virtual):
 
     def cast(self, dtype: Any) -> None:
         check_dtype(self.name, dtype)
-
-    def var(self) -> NoReturn:
-        raise RuntimeError(f"{self.name}: {NO_SYMBOLS}")
 
     def _merged(self, shape: Sequence[int]) -> tuple[int, ...]:
         if not fits(self.shape, shape):

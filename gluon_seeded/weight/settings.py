@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..core.matrix import MAX_ARRAY, Matrix, shape_problem
-from ..kernels.generator import derive_seed
-from ..selection.start import Pins, scatter
+from ..kernels.generator import derive_seed, scatter
+from ..selection.start import Pins
 
 DEFAULT_SHARE = 0.05
 DEFAULT_FLOOR = 1024
@@ -63,6 +63,8 @@ class Settings:
     track: Pins | None = None
     spare_small: bool = False
     """Raise a share to about one value for each row and column, where that is more."""
+    elastic: bool = False
+    """Take any dense values, by becoming full."""
 
     @classmethod
     def parse(cls, owner: str, part: str, budget: Any, seed: Any, track: Any) -> Settings:

@@ -1,0 +1,150 @@
+"""Which of a net's Parameters `convert` seeds, and why each other one stays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import gluon
+from mxnet.gluon import Block, Parameter
+
+from .. import rnn  # noqa: F401 (importing it adds its classes to TWINS)
+from .._mx import blocks, parameter
+from ..nn.layer import TWINS, SeededLayer, is_bias, twin_of
+from ..weight import SeededWeight, initializers
+
+
+class Choice(NamedTuple):
+    layers: dict[str, Block]
+    """The blocks whose class changes, by structural name."""
+    parts: dict[Parameter, tuple[str, str]]
+    """The Parameters to seed, each with its first block's structural name and its name there."""
+    reasons: dict[Parameter, str]
+    """Why each other one stays."""
+
+
+def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Choice:
+    everything = dict(blocks.walk(net))
+    excluded = {
+        param
+        for item in ([exclude] if isinstance(exclude, (str, Block, Parameter, type)) else exclude)
+        for param in _excluded(net, everything, item)
+    }
+    owned = {
+        p for b in everything.values() for p in b.params.values() if not blocks.is_borrowed(b, p)
+    }
+    layers: dict[str, Block] = {}
+    groups: list[tuple[str, dict[Parameter, str]]] = []  # each is seeded whole, or not at all
+    reasons: dict[Parameter, str] = {}
+    for path, block in _distinct(everything):
+        for group, reason in _groups(block, custom, discard_weights):
+            if excluded & set(group):
+                reason = (
+                    "excluded"
+                    if excluded >= set(group)
+                    else "another part of its layer is excluded"
+                )
+            elif not owned.issuperset(group):
+                reason = "it is shared with a block outside this net"
+            if reason:
+                reasons.update(dict.fromkeys(group, reason))
+            else:
+                groups.append((path, group))
+    # A tie is kept whole: if one sharer stays dense, so do the others, and theirs.
+    while tied := [pair for pair in groups if not reasons.keys().isdisjoint(pair[1])]:
+        groups = [pair for pair in groups if pair not in tied]
+        for param in (param for _, group in tied for param in group):
+            reasons.setdefault(param, "its layer shares a Parameter with a block that stays dense")
+    parts: dict[Parameter, tuple[str, str]] = {}
+    for path, group in groups:
+        block = everything[path]
+        if twin_of(type(block)) and set(group) == set(_layer_parts(block)):
+            layers[path] = block
+        for param, part in group.items():
+            parts.setdefault(param, (path, part))
+    return Choice(layers, parts, reasons)
+
+
+def _distinct(everything: dict[str, Block]) -> list[tuple[str, Block]]:
+    first: dict[Block, str] = {}
+    for path, block in everything.items():
+        first.setdefault(block, path)
+    return [(path, block) for block, path in first.items()]
+
+
+def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Parameter]:
+    matches = [
+        block
+        for path, block in everything.items()
+        if (
+            isinstance(block, item) if isinstance(item, type) else item in (path, block, block.name)
+        )
+    ]
+    named = [
+        *blocks.named_parameters(net).items(),
+        *((n, p) for p, n in blocks.first_names(net).items()),
+    ]
+    params = [param for name, param in named if item in (name, param, param.name)]
+    if not matches and not params and not isinstance(item, type):
+        raise ValueError(
+            f"convert: exclude names {item!r}, which is no block or Parameter of this net"
+        )
+    return params + [param for block in matches for param in block.collect_params().values()]
+
+
+def _groups(
+    block: Block, custom: bool, discard_weights: bool
+) -> Iterator[tuple[dict[Parameter, str], str | None]]:
+    """A block's ordinary Parameters with their names, in groups, each with any obstacle."""
+    # A modifier cell shows its base cell's Parameters as its own.
+    if isinstance(block, gluon.rnn.ModifierCell):
+        return
+    names = {p: name.removeprefix(block.params.prefix) for name, p in block.params.items()}
+    names.update({p: name for name, p in blocks.own_parameters(block).items() if p in names})
+    ordinary = {p: name for p, name in names.items() if not isinstance(p, SeededWeight)}
+    is_stock, hint = (
+        type(block) in TWINS,
+        f"{type(block).__name__} is no stock layer; pass custom=True",
+    )
+    if twin_of(type(block)) and not isinstance(block, SeededLayer):
+        group = {p: part for p, part in _layer_parts(block).items() if p in ordinary}
+        faults = [_fault(param, is_bias(part)) for param, part in group.items()]
+        twin = twin_of(type(block))
+        if (
+            twin
+            and twin.is_elastic(block)
+            and not discard_weights
+            and any(map(parameter.is_initialized, group))
+        ):
+            faults.append("it has values already; pass discard_weights=True")
+        yield group, next(filter(None, faults), None) or (None if is_stock or custom else hint)
+        ordinary = {param: name for param, name in ordinary.items() if param not in group}
+    for param, name in ordinary.items():
+        if sum(n != 1 for n in param.shape or ()) < 2 or param.grad_req == "null":
+            yield {param: name}, "it is no weight matrix that learns"
+        elif isinstance(block, gluon.SymbolBlock):
+            yield {param: name}, "a SymbolBlock cannot be seeded"
+        else:
+            yield {param: name}, _fault(param, False) or (None if custom else hint)
+
+
+def _layer_parts(layer: Block) -> dict[Parameter, str]:
+    """The Parameters that the stock class made, and not those that a subclass added."""
+    twin = twin_of(type(layer))
+    assert twin is not None
+    return {
+        p: part for part, p in blocks.own_parameters(layer).items() if twin.parts.fullmatch(part)
+    }
+
+
+def _fault(param: Parameter, is_full: bool) -> str | None:
+    if np.dtype(param.dtype) != "float32":
+        return f"it is {np.dtype(param.dtype)}, and seeded weights are float32"
+    if parameter.is_sparse(param):
+        return "it has sparse storage"
+    if param.init and not is_full and not initializers.is_computable(param.init):
+        return f"its {type(mx.init.create(param.init)).__name__} initializer cannot be seeded"
+    return None

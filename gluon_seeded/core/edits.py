@@ -1,0 +1,76 @@
+"""Other matrices from one: more entries, fewer, more rows, or those that give certain values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .. import kernels
+from ..kernels.generator import derive_seed, scatter
+from .base import Seeded
+from .matrix import Matrix
+
+_ROUNDING = 2.0**-21  # what a few float32 operations may do to a value that nobody meant to change
+
+
+def at_positions(w: Matrix, positions: np.ndarray) -> Matrix:
+    """Track these sorted positions instead. Those that are new have a delta of zero."""
+    delta = np.zeros(len(positions), np.float32)
+    _, old, new = np.intersect1d(w.indices, positions, True, return_indices=True)
+    delta[new] = w.delta[old]
+    full = len(positions) == w.size
+    return w._replace(positions=None if full else positions.astype(w.position_dtype), delta=delta)
+
+
+def grown(w: Matrix, count: int, start: int = 0) -> Matrix:
+    """The same values with `count` entries, the new ones spread from position `start` on."""
+    tracked = w.indices
+    later = tracked[tracked >= start] - start
+    ranks = scatter(
+        derive_seed(w.base.seed, f"growth from {len(tracked)}"),
+        count - len(tracked),
+        w.size - start - len(later),
+    ).astype(np.int64)
+    new = start + ranks + np.searchsorted(later - np.arange(len(later)), ranks, "right")
+    return at_positions(w, np.sort(np.concatenate([tracked, new])))
+
+
+def with_rows(w: Matrix, rows: int) -> Matrix:
+    """More rows, with no entries. The old ones keep their positions, and so their values."""
+    taller = w._replace(shape=(rows, *w.shape[1:]))
+    return taller._replace(positions=w.indices.astype(taller.position_dtype))
+
+
+def describing(w: Matrix, values: np.ndarray) -> Matrix:
+    """A matrix of these dense values, with only the entries that they need.
+
+    Its base is that of `w`, a multiple of it, or a constant: whichever needs the fewest.
+    """
+    flat, best = np.asarray(values, np.float32).reshape(-1), None
+    for base in _bases(w, flat):
+        bare = Matrix(base, w.shape, np.empty(0, w.position_dtype), flat[:0])
+        under = kernels.rows(bare, slice(0, w.rows)).reshape(-1)
+        needed = np.flatnonzero(~(abs(flat - under) <= _ROUNDING * abs(under)))
+        if best is None or len(needed) < len(best.delta):
+            delta = flat[needed] - under[needed]
+            best = w._replace(base=base, positions=needed.astype(w.position_dtype), delta=delta)
+        if len(needed) <= len(w.delta):
+            break
+    assert best is not None
+    return best
+
+
+def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Seeded]:
+    yield w.base
+    # Most positions are untracked, so the median of a sample finds what they have in common.
+    sample = scatter(0, min(len(flat), 999), len(flat))
+    unit = np.empty(len(sample), np.float32)
+    w.base._replace(scale=1.0).gather(sample, unit)
+    with np.errstate(all="ignore"):
+        scale, level = (float(np.sort(a)[len(a) // 2]) for a in (flat[sample] / unit, flat[sample]))
+    if math.isfinite(scale):
+        yield w.base._replace(scale=scale)
+    if math.isfinite(level):
+        yield Seeded.constant(level, w.base.seed)
