@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .codec import CheckpointError
 from .kernels import backend
 from .reader import read
+from .recipe import Recipe
 from .selection import DropBack, Fixed, Regrow, Selection, Swap, Tracked
 
 try:
@@ -42,6 +43,7 @@ __all__ = [
     "CheckpointError",
     "DropBack",
     "Fixed",
+    "Recipe",
     "Regrow",
     "SeededWeight",
     "Selection",

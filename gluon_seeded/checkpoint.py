@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -20,35 +21,51 @@ from .weight.waiting import Waiting
 
 
 def save_checkpoint(
-    path: container.PathLike, net: gluon.Block, trainer: Trainer | None = None, *, dtype: Any = None
+    path: container.PathLike,
+    net: gluon.Block,
+    trainer: Trainer | None = None,
+    *,
+    dtype: Any = None,
+    bits: int | None = None,
 ) -> None:
     """Save a net, and its trainer if given. A crash or a full disk leaves the old file whole.
 
-    `dtype="float16"` rounds the deltas, to ship a smaller model. Resuming from such a file is not
-    exact. Ordinary Parameters and the trainer's state keep their types.
+    To ship a smaller model, `dtype="float16"` rounds the deltas, and `bits`, from 2 to 8, quantizes
+    and compresses them, those of biases too. Resuming from such a file is not exact. Ordinary
+    Parameters and the trainer's state keep their types.
     """
     _check_arguments(net, trainer)
     dtype = np.dtype(np.float32 if dtype is None else dtype)
     if dtype not in (np.float32, np.float16):
         raise ValueError(f"dtype must be float32 or float16, not {dtype}")
+    if bits is not None and not (isinstance(bits, Integral) and 2 <= bits <= 8):
+        raise ValueError(f"bits must be a whole number from 2 to 8, not {bits!r}")
+    if bits is not None and dtype != np.float32:
+        raise ValueError(f"Give bits ({bits}) or dtype ({dtype}), not both")
     graph.settle()
     stored = container.Arrays()
     named = blocks.named_parameters(net)
-    items = {param: _item(param, dtype, stored) for param in dict.fromkeys(named.values())}
+    items = {
+        param: _item(param, dtype, bits and int(bits), stored)
+        for param in dict.fromkeys(named.values())
+    }
     content: dict[str, Any] = {"net": {name: items[param] for name, param in named.items()}}
     if trainer is not None:
         content["trainer"] = saving.describe(state_of(trainer), stored)
-    container.write(path, content, stored, 2 if any("waiting" in i for i in items.values()) else 1)
+    is_new = bits or any("waiting" in item for item in items.values())
+    container.write(path, content, stored, 2 if is_new else saving.version(content))
 
 
-def _item(param: gluon.Parameter, dtype: Any, stored: container.Arrays) -> dict[str, Any]:
+def _item(
+    param: gluon.Parameter, dtype: Any, bits: int | None, stored: container.Arrays
+) -> dict[str, Any]:
     value = values.value_of(param)
     if isinstance(value, Waiting):
         return {"waiting": value._asdict()}
     if isinstance(value, np.ndarray):
         return {"dense": stored.add(value)}
     try:
-        return {"seeded": stored.add(record.encode(value, dtype))}
+        return {"seeded": stored.add(record.encode(value, dtype, bits))}
     except ValueError as error:
         raise ValueError(f"Cannot save {param.name}: {error}") from None
 
@@ -68,7 +85,10 @@ def load_checkpoint(
         restore_trainer = trainer and saving.prepare(
             state_of(trainer), content.get("trainer"), stored, incoming
         )
-    warn_of_other_budget([(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)])
+    if not (trainer and saving.has_headroom(content["trainer"])):
+        warn_of_other_budget(
+            [(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)]
+        )
     _commit(incoming, restore_trainer)
 
 

@@ -21,7 +21,7 @@ LAYERS = [
     "interrupts kernels",
     "core",
     "selection codec",
-    "reader __main__",
+    "reader recipe __main__",
     "_mx",
     "weight",
     "ops",

@@ -120,19 +120,15 @@ def _resized(weights: list[SeededWeight], total: int) -> list[Matrix]:
         dropped = excess * own // max(spare, 1)
         excess, spare = excess - dropped, spare - own
         worths = [_worth(matrices[n], weights[n].pool == "rows") for n in numbers]
-        kept = np.ones(sum(map(len, worths)), bool)
-        kept[np.argsort(np.concatenate(worths), kind="stable")[:dropped]] = False
-        for n, mask in zip(numbers, np.split(kept, np.cumsum([len(w) for w in worths]))):
-            matrices[n] = edits.at_positions(matrices[n], matrices[n].indices[mask])
+        for n, w in zip(
+            numbers, edits.without_least([matrices[n] for n in numbers], worths, dropped)
+        ):
+            matrices[n] = w
     return matrices
 
 
 def _worth(w: Matrix, is_table: bool) -> np.ndarray:
-    worth = table_worth(w.delta, w.indices // w.cols) if is_table else np.abs(w.delta)
-    # Equal ones, as before any training, go evenly from all rows and weights.
-    worth = worth + 1e-30 * np.random.default_rng(0).random(len(worth))
-    worth[worth.argmax()] = np.inf
-    return worth
+    return table_worth(w.delta, w.indices // w.cols) if is_table else np.abs(w.delta)
 
 
 def _size(weight: SeededWeight) -> int:

@@ -21,20 +21,16 @@ class Capture:
     """
 
     def __init__(self) -> None:
-        self._askers: weakref.WeakSet = weakref.WeakSet()
+        self._askers: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()  # the uses of one weight may run back on several threads
         self._held: dict[int, _Sum] = {}
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._askers)
-
-    def request(self, asker: object) -> None:
-        """Stay open until `asker` withdraws, or is collected."""
-        self._askers.add(asker)
+    def request(self, asker: object, lookups_only: bool = False) -> None:
+        """Stay open until `asker` withdraws or is collected, perhaps only to a table's lookups."""
+        self._askers[asker] = lookups_only
 
     def withdraw(self, asker: object) -> None:
-        self._askers.discard(asker)
+        self._askers.pop(asker, None)
 
     def add(self, source: Source, replica: int, sweep: int, use: int, overwrite: bool) -> None:
         """Note what backward pass number `sweep` gave one context's gradient, through one use.
@@ -46,7 +42,7 @@ class Capture:
             if total is None or (overwrite and total.sweep != sweep):
                 total = self._held[replica] = _Sum()
             total.sweep = sweep
-            if self.is_open:
+            if any(source.rows is not None or not only for only in self._askers.values()):
                 total.terms[sweep, use, len(total.terms)] = source.kept(total.shelf)
 
     def sources(self) -> list[Source]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,6 +35,29 @@ def grown(w: Matrix, count: int, start: int = 0) -> Matrix:
     ).astype(np.int64)
     new = start + ranks + np.searchsorted(later - np.arange(len(later)), ranks, "right")
     return at_positions(w, np.sort(np.concatenate([tracked, new])))
+
+
+def without_least(
+    matrices: Sequence[Matrix], worths: Sequence[np.ndarray], count: int
+) -> list[Matrix]:
+    """Drop the `count` entries of least worth from these matrices together. Each keeps its best."""
+    # Equal ones, as before any training, go evenly from all rows and weights.
+    worth = np.concatenate(worths) + 1e-30 * np.random.default_rng(0).random(sum(map(len, worths)))
+    edges = np.cumsum([0, *map(len, worths)])
+    worth[[start + own.argmax() for start, own in zip(edges, worths)]] = np.inf
+    kept = np.ones(len(worth), bool)
+    kept[np.argsort(worth, kind="stable")[: min(count, len(worth) - len(worths))]] = False
+    return [
+        at_positions(w, w.indices[mask]) for w, mask in zip(matrices, np.split(kept, edges[1:]))
+    ]
+
+
+def with_scaled_base(w: Matrix, factor: float) -> Matrix:
+    """A multiple of the base. The tracked positions keep their values."""
+    scaled = w._replace(base=w.base._replace(scale=float(np.float32(w.base.scale * factor))))
+    return scaled._replace(
+        delta=w.delta + (kernels.tracked_values(w) - kernels.tracked_values(scaled))
+    )
 
 
 def with_rows(w: Matrix, rows: int) -> Matrix:

@@ -54,6 +54,25 @@ class Whole(Source):
         return shelf.put(self._gradient)
 
 
+class Rows(Source):
+    """The gradient of the rows that were looked up, from one row of `dy` for each id."""
+
+    rows: np.ndarray
+
+    def __init__(self, ids: np.ndarray, dy: np.ndarray) -> None:
+        order = np.argsort(ids, kind="stable")
+        self.rows, starts = np.unique(ids[order], return_index=True)
+        self.sums = np.add.reduceat(dy[order], starts) if len(ids) else dy.copy()
+
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
+        entries, places = w.entries_in_rows(self.rows)
+        out[entries] += self.sums.reshape(-1)[places]
+
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
+        ours = slice(*np.searchsorted(self.rows, [rows[0], rows[-1] + 1]))
+        tile[np.searchsorted(rows, self.rows[ours])] += self.sums[ours]
+
+
 class Shelf:
     """Keeps whole gradients, past the first megabyte in one temporary file.
 

@@ -11,6 +11,7 @@ from mxnet import gluon
 
 from .. import Regrow, Trainer, backend, convert, summary
 from .data import DataError, Split, load_digits, load_idx_folder
+from .progress import progress
 from .training import accuracy, batches, fit, lenet
 
 BATCH = 100
@@ -57,22 +58,11 @@ def _run(name: str, net: gluon.Block, train: Split, test: Split, epochs: int, se
     else:
         net.hybridize(static_alloc=True, static_shape=True)
         trainer = gluon.Trainer(net.collect_params(), "adam", options)
-    seconds = fit(
-        net, trainer, batches(train, BATCH, epochs, seed), partial(_progress, name, steps)
-    )
+    seconds = fit(net, trainer, batches(train, BATCH, epochs, seed), partial(progress, name, steps))
     report = summary(net)
     dense = sum(row.values for row in report.ordinary)
     values, size = report.stored_values + dense, report.stored_bytes + 4 * dense
     return f"{name:8}{accuracy(net, test):>10.2%}{values:>16,}{size:>15,}{seconds * 1e3:>14.2f}"
-
-
-def _progress(name: str, steps: int, step: int) -> None:
-    # A log file gets a few lines, and a terminal one line that is redrawn.
-    redraws = 100 if sys.stderr.isatty() else 4
-    if step * redraws // steps > (step - 1) * redraws // steps:
-        bar = "#" * (30 * step // steps)
-        end = "\r" if sys.stderr.isatty() and step < steps else "\n"
-        print(f"{name:8}[{bar:30}] {step / steps:4.0%}", end=end, file=sys.stderr, flush=True)
 
 
 def _budget(text: str) -> float:

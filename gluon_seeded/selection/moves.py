@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .rule import Swap, Tracked
+from .rule import Selection, Swap, Tracked
 
 
 class Move(NamedTuple):
@@ -39,6 +39,18 @@ def plan(rule: object, pool: Sequence[Tracked], swaps: Sequence[Swap]) -> list[M
     except ValueError as error:
         raise ValueError(f"{type(rule).__name__}.select returned {error}") from None
     return moves
+
+
+def nominations(rule: Selection, step: int, pool: Sequence[Tracked]) -> list[np.ndarray]:
+    """What the rule nominates in each weight, checked."""
+    chosen = rule.nominate(step, pool)
+    try:
+        return [
+            _indices(positions, weight.shape[0] * weight.shape[1], f"positions in {weight.name}")
+            for weight, positions in zip(pool, [] if chosen is None else chosen)
+        ]
+    except ValueError as error:
+        raise ValueError(f"{type(rule).__name__}.nominate returned {error}") from None
 
 
 def _move(weight: Tracked, swap: Swap) -> Move:

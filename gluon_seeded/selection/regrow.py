@@ -30,6 +30,8 @@ class Regrow(Selection):
     total_steps: int | None = None
     per_layer: bool = False
 
+    sums_lookups = True
+
     def __post_init__(self) -> None:
         check_steps("interval", self.interval)
         if self.total_steps is not None:
@@ -49,36 +51,41 @@ class Regrow(Selection):
     def select(self, step: int, pool: Sequence[Tracked]) -> list[Swap]:
         total = sum(len(weight.positions) for weight in pool)
         count = min(math.ceil(self.share_at(step) * total), total - len(pool))
-
-        growing = Leaders(count, floor=0)
-        for owner, weight in enumerate(pool):
-            for rows, tile in weight.tiles():
-                scores = np.abs(tile, out=tile).reshape(-1)
-                growing.offer(owner, scores, partial(_columns, weight, rows))
-        growing.trim(count)
-
+        growing = self.growing(pool, count)
         dropping = Leaders(len(growing))
         for owner, weight in enumerate(pool):
-            worth = _worth(weight)
+            worth = self.worth(weight)
             worth[worth.argmax()] = np.inf
             dropping.offer_entries(owner, worth)
         dropping.trim(len(growing))
         growing.trim(len(dropping))
         return [Swap(dropping.column(owner), growing.column(owner)) for owner in range(len(pool))]
 
+    def growing(self, pool: Sequence[Tracked], count: int) -> Leaders:
+        """The best `count` untracked positions."""
+        return largest_gradients(pool, count)
+
+    def worth(self, weight: Tracked) -> np.ndarray:
+        """What dropping each entry would cost. An idle one, never yet updated, costs nothing."""
+        if weight.is_table:
+            return table_worth(weight.learned, weight.positions // weight.shape[1])
+        # A young entry has had less time to grow.
+        worth = np.abs(weight.learned)
+        worth *= np.power(np.maximum(weight.age, 1), -0.3, dtype=np.float32)
+        return worth
+
+
+def largest_gradients(pool: Sequence[Tracked], count: int) -> Leaders:
+    best = Leaders(count, floor=0)
+    for owner, weight in enumerate(pool):
+        for rows, tile in weight.tiles():
+            best.offer(owner, np.abs(tile, out=tile).reshape(-1), partial(_columns, weight, rows))
+    best.trim(count)
+    return best
+
 
 def _columns(weight: Tracked, rows: np.ndarray, hits: np.ndarray) -> list[np.ndarray]:
     return [positions_in(weight, rows, hits)]
-
-
-def _worth(weight: Tracked) -> np.ndarray:
-    """What dropping each entry would cost. An idle one, never yet updated, costs nothing."""
-    if weight.is_table:
-        return table_worth(weight.learned, weight.positions // weight.shape[1])
-    # A young entry has had less time to grow.
-    worth = np.abs(weight.learned)
-    worth *= np.power(np.maximum(weight.age, 1), -0.3, dtype=np.float32)
-    return worth
 
 
 def table_worth(delta: np.ndarray, rows: np.ndarray) -> np.ndarray:

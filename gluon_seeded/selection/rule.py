@@ -10,6 +10,15 @@ from typing import Any, Callable, ClassVar, NamedTuple
 import numpy as np
 
 
+class Nominees(NamedTuple):
+    """Untracked positions that a rule has had watched, and their gradient over some steps."""
+
+    positions: np.ndarray
+    sums: np.ndarray
+    squares: np.ndarray
+    steps: int
+
+
 @dataclass(frozen=True)
 class Tracked:
     """A weight as a rule sees it, just after the step's update. The arrays are read-only."""
@@ -31,6 +40,10 @@ class Tracked:
     The gradient is summed over all uses, and scaled and clipped as the optimizer's was. Rows that
     are not streamed are zero. A tile is the rule's to overwrite, and is valid until the next one.
     """
+    nominees: Nominees | None = None
+    """What the rule nominated at its last selection."""
+    mean_square: np.ndarray | None = None
+    """Under a Recipe, a running mean of each entry's squared gradient."""
 
     @property
     def learned(self) -> np.ndarray:
@@ -60,6 +73,8 @@ class Selection:
         accepts_workers: Whether it can run across machines.
         needs_exact_scale: Whether its tiles must follow any scaling that the user gave the slice's
             gradient. That costs one more pass over the slice.
+        sums_lookups: Whether a table's tiles hold the lookups of every step since the last
+            selection, and not only this step's.
     """
 
     per_layer: bool = False
@@ -67,6 +82,7 @@ class Selection:
     accepted_optimizers: ClassVar[tuple[str, ...] | None] = None
     accepts_workers: ClassVar[bool] = True
     needs_exact_scale: ClassVar[bool] = False
+    sums_lookups: ClassVar[bool] = False
 
     def is_due(self, step: int) -> bool:
         """Whether step number `step`, counted from 1, selects. It is asked before that step."""
@@ -75,6 +91,13 @@ class Selection:
     def select(self, step: int, pool: Sequence[Tracked]) -> Sequence[Swap]:
         """A swap for each weight. The pool's total must hold, and each must keep an entry."""
         raise NotImplementedError
+
+    def nominate(self, step: int, pool: Sequence[Tracked]) -> Sequence[np.ndarray] | None:
+        """For each weight, positions whose gradient is to be summed until the next selection.
+
+        It is asked after `select`. The pool's `positions` and `tiles` are as after those swaps.
+        """
+        return None
 
 
 class Fixed(Selection):

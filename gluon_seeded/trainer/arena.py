@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -20,8 +21,12 @@ from .._mx import arrays
 from .._mx import trainer as private
 from ..core import MAX_ARRAY
 from ..selection.moves import Move
+from ..selection.rule import Nominees
 from ..weight import SeededWeight
 from . import optimizers
+
+_MEMORY = 0.999
+_REMEMBERED = (1 - _MEMORY ** np.maximum(np.arange(2**14), 1)).astype(np.float32)
 
 
 class History(NamedTuple):
@@ -30,8 +35,10 @@ class History(NamedTuple):
     positions: np.ndarray | None
     ages: np.ndarray
     state: list[np.ndarray]
-    decayed: np.ndarray | None
+    decayed: np.ndarray | None = None
     """The share of each seeded value that weight decay has removed."""
+    squares: np.ndarray | None = None
+    """A running sum of squared gradients, which a Recipe keeps."""
 
 
 class Member:
@@ -57,7 +64,8 @@ class Arena:
         self._home = arrays.host_context(next(iter(indices)).list_ctx()[0])
         self._scratch = nd.empty(spans[-1].stop, self._home)
         self._ages = np.zeros(spans[-1].stop, np.uint16)
-        self._decayed: np.ndarray | None = None
+        self._records: dict[str, np.ndarray] = {}
+        """The optional arrays of a `History`, each made when it is first needed."""
         self._states: list[nd.NDArray] = []
         for member in self.members.values():
             self._start(member)
@@ -82,13 +90,31 @@ class Arena:
 
     def history(self, member: Member) -> History:
         state = [arrays.writable(array)[member.span] for array in self._states]
-        decayed = None if self._decayed is None else self._decayed[member.span]
-        return History(member.positions, self._ages[member.span], state, decayed)
+        records = {name: array[member.span] for name, array in self._records.items()}
+        return History(member.positions, self._ages[member.span], state, **records)
+
+    def histories(self) -> dict[SeededWeight, History]:
+        return {weight: self.history(member) for weight, member in self.members.items()}
+
+    def refreshed(self) -> Arena:
+        """This arena, or a new one if some weight's entries have changed."""
+        indices = {weight: member.index for weight, member in self.members.items()}
+        return self if self.is_current() else Arena(indices, self._optimizer, self.histories())
+
+    def note_gradient(self, member: Member, scale: float) -> None:
+        squares, gradient = self._record("squares")[member.span], _gradient(member)
+        squares *= np.float32(_MEMORY)
+        squares += np.square(gradient * np.float32(scale * math.sqrt(1 - _MEMORY)))
+
+    def mean_square(self, member: Member, pending: int = 0) -> np.ndarray:
+        """Of each entry's gradient. `pending` is 1 between `note_gradient` and `commit`."""
+        weights = _REMEMBERED[pending:].take(self._ages[member.span], mode="clip")
+        return self._record("squares")[member.span] / weights
 
     def bytes_of(self, weight: SeededWeight) -> int:
         member = self.members[weight]
-        _, ages, state, decayed = self.history(member)
-        held = [ages, *state, decayed, arrays.view(self._scratch)[member.span]]
+        _, ages, state, *records = self.history(member)
+        held = [ages, *state, *records, arrays.view(self._scratch)[member.span]]
         return sum(array.nbytes for array in held if array is not None)
 
     def runs(self, members: Sequence[Member]) -> list[list[Member]]:
@@ -97,8 +123,9 @@ class Arena:
         runs: list[list[Member]] = []
         last: tuple | None = None
         for member in members:
-            w = member.weight
-            rates = w.lr_mult, w.wd_mult, counts.get(member.index), w.lazy_rows and member
+            shown = self._optimizer.param_dict[member.index]
+            alone = member.weight.lazy_rows and member
+            rates = shown.lr_mult, shown.wd_mult, counts.get(member.index), alone
             alike = plain and last == (member.span.start, rates)
             if not alike or member.span.stop - runs[-1][0].span.start > 2 * kernels.TILE:
                 runs.append([])
@@ -106,14 +133,22 @@ class Arena:
             last = member.span.stop, rates
         return runs
 
-    def optimize(self, run: Sequence[Member]) -> None:
-        """Queue the optimizer's update of base + delta, in the scratch array."""
+    def optimize(self, run: Sequence[Member], boost: Callable[[Member], np.ndarray | None]) -> None:
+        """Queue the optimizer's update of base + delta, in the scratch array.
+
+        `boost` gives factors for a member's gradient, if there are any.
+        """
         # No wait: the updates queued before this one work on other spans.
         scratch = arrays.view(self._scratch)
         for member in run:
             kernels.tracked_values(member.weight.slice.read(), scratch[member.span])
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
-        grads = [member.weight.slice.grads[0] for member in run]
+        grads = [
+            member.weight.slice.grads[0]
+            if (factors := boost(member)) is None
+            else arrays.from_numpy(factors * _gradient(member), self._home)
+            for member in run
+        ]
         grad = grads[0] if len(grads) == 1 else nd.concat(*grads, dim=0)
         with self._sparing_idle_rows(run[0]):
             self._optimizer.update_multi_precision(
@@ -130,7 +165,7 @@ class Arena:
             return
         stored, held = member.weight.slice, [self._scratch, *self._states]
         rows = stored.matrix.indices // stored.matrix.cols
-        active = rows[arrays.writable(stored.grads[0]) != 0]
+        active = rows[_gradient(member) != 0]
         idle = member.span.start + np.flatnonzero(~np.isin(rows, active))
         before = [arrays.writable(array)[idle] for array in held]
         yield
@@ -152,11 +187,13 @@ class Arena:
             keep = max(0.0, 1 - lr * delta_decay * member.weight.wd_mult)
             optimizers.commit(optimizer, step, keep)
             if wd and stored.movable:
-                decayed = self._decay_record()[span]
+                decayed = self._record("decayed")[span]
                 decayed *= keep
                 decayed += (1 - decayed) * optimizers.decay_rate(optimizer, lr, wd, state)
 
-    def move(self, moves: Mapping[SeededWeight, Move]) -> None:
+    def move(
+        self, moves: Mapping[SeededWeight, Move], watched: Mapping[SeededWeight, Nominees | None]
+    ) -> None:
         """Give weights new positions, and have everything that is kept per entry follow them."""
         members = list(self.members.values())
         spans = _spans(
@@ -181,23 +218,38 @@ class Arena:
         for number, state in enumerate(self._states):
             fresh = {w: first[number] for w, first in firsts.items() if first}
             rearrange(arrays.writable(state), fresh)
-        for array in (self._ages, self._decayed):
-            if array is not None:
-                rearrange(array, {})
+        for array in (self._ages, *self._records.values()):
+            rearrange(array, {})
         firsts.clear()
         self.tidy()
         for member, span in zip(members, spans):
             if member.weight in moves:
                 member.weight.slice.move(moves[member.weight])
             member.span, member.positions = span, member.weight.slice.matrix.positions
+            if nominees := watched.get(member.weight):
+                self._warm(member, moves[member.weight], nominees)
+
+    def _warm(self, member: Member, move: Move, nominees: Nominees) -> None:
+        """Give newcomers that were watched the history that they would have had by now."""
+        entries, steps = np.flatnonzero(~move.is_old), nominees.steps
+        _, ours, theirs = np.intersect1d(move.positions[entries], nominees.positions, True, True)
+        entries, history = entries[ours], self.history(member)
+        mean, square = (part[theirs] / max(steps, 1) for part in (nominees.sums, nominees.squares))
+        lr = private.rates(self._optimizer, member.index)[0]
+        if state := optimizers.warm_state(self._optimizer, mean, square, steps, lr):
+            for array, values in zip(history.state, state):
+                array[entries] = values
+            history.ages[entries] = min(steps, 2**16 - 1)
+            if history.squares is not None:
+                history.squares[entries] = square * (1 - _MEMORY**steps)
 
     def _state(self, span: slice) -> Any:
         return optimizers.rebuilt(self._state_form, (array[span] for array in self._states))
 
-    def _decay_record(self) -> np.ndarray:
-        if self._decayed is None:
-            self._decayed = np.zeros(len(self._ages), np.float32)
-        return self._decayed
+    def _record(self, name: str) -> np.ndarray:
+        if name not in self._records:
+            self._records[name] = np.zeros(len(self._ages), np.float32)
+        return self._records[name]
 
     def _newcomers_state(self, weight: SeededWeight, move: Move) -> list[np.ndarray]:
         if not self._states or move.is_old.all():
@@ -239,11 +291,15 @@ class Arena:
             (self._ages, history.ages),
             *zip(map(arrays.writable, self._states), history.state),
         ]
-        if history.decayed is not None:
-            pairs.append((self._decay_record(), history.decayed))
+        records = {"decayed": history.decayed, "squares": history.squares}
+        pairs += [(self._record(name), held) for name, held in records.items() if held is not None]
         for array, values in pairs:
             array[member.span][new] = values[old]
         member.has_newcomers = bool(np.ptp(self._ages[member.span]))
+
+
+def _gradient(member: Member) -> np.ndarray:
+    return arrays.writable(member.weight.slice.grads[0])
 
 
 def _spans(counts: list[int]) -> list[slice]:

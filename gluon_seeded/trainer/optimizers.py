@@ -37,6 +37,22 @@ def is_plain(optimizer: opt.Optimizer) -> bool:
     return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
 
 
+def follows_gradient(optimizer: opt.Optimizer) -> bool:
+    """Whether its step is as long as the gradient. Most others take steps of about the rate."""
+    return isinstance(optimizer, (opt.SGD, opt.NAG, opt.DCASGD, opt.SGLD))
+
+
+def warm_state(
+    optimizer: opt.Optimizer, mean: np.ndarray, square: np.ndarray, steps: int, lr: float
+) -> list[np.ndarray] | None:
+    """The state after `steps` gradients of this mean and mean square, if we know how it builds."""
+    if type(optimizer) is opt.Adam:
+        return [mean * (1 - optimizer.beta1**steps), square * (1 - optimizer.beta2**steps)]
+    if type(optimizer) is opt.SGD and optimizer.momentum < 1:
+        return [mean * (-lr * (1 - optimizer.momentum**steps) / (1 - optimizer.momentum))]
+    return None
+
+
 def is_lazy(optimizer: opt.Optimizer) -> bool:
     """Whether a sparse gradient makes it update only the rows that are present."""
     return getattr(optimizer, "lazy_update", isinstance(optimizer, (opt.AdaGrad, opt.Ftrl)))

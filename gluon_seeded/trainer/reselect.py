@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,66 +13,129 @@ from mxnet.optimizer import Optimizer
 from .. import kernels
 from .._mx import arrays
 from .._mx import trainer as private
+from ..core.sources import Source
 from ..distributed import Cluster
 from ..kernels import TILE, spans
 from ..selection import Selection, Tracked, moves
 from ..weight import SeededWeight
 from .arena import Arena, Member
+from .evidence import Evidence, SeenRows, Watch
+
+Tiles = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+def pools(members: Sequence[Member], per_layer: bool) -> list[list[Member]]:
+    """The groups within which budget moves."""
+    groups: dict[object, list[Member]] = {}
+    for member in members:
+        alone = per_layer or member.weight.pool != "shared"
+        groups.setdefault(member if alone else None, []).append(member)
+    return list(groups.values())
+
+
+def describe(arena: Arena, member: Member) -> Tracked:
+    """A weight as a rule sees it, apart from what belongs to one step: a rate and a gradient."""
+    weight, history = member.weight, arena.history(member)
+    w = weight.slice.matrix
+    learned = w.delta
+    if history.decayed is not None:
+        # Decay alone drives a delta towards minus the seeded value. That is not importance.
+        seeded = kernels.tracked_values(w._replace(delta=np.zeros_like(w.delta)))
+        learned = w.delta + seeded * history.decayed
+    return Tracked(
+        weight.name,
+        (w.rows, w.cols),
+        _read_only(w.indices if w.positions is None else w.positions),
+        _read_only(learned),
+        _read_only(history.ages),
+        learning_rate=0.0,
+        is_table=weight.pool == "rows",
+        tiles=lambda: iter(()),
+        mean_square=None if history.squares is None else arena.mean_square(member),
+    )
 
 
 class Reselection:
-    """One step's choice of positions. `scale` takes a raw gradient to the optimizer's."""
+    """What selection does in one step. `scale` takes a raw gradient to the optimizer's."""
 
     def __init__(
-        self, arena: Arena, optimizer: Optimizer, cluster: Cluster | None, scale: float
+        self,
+        rule: Selection,
+        arena: Arena,
+        evidence: dict[int, Evidence],
+        optimizer: Optimizer,
+        cluster: Cluster | None,
+        scale: float,
     ) -> None:
-        self._arena, self._optimizer, self._cluster, self._scale = arena, optimizer, cluster, scale
+        self._rule, self._arena, self._evidence = rule, arena, evidence
+        self._optimizer, self._cluster, self._scale = optimizer, cluster, scale
 
-    def run(self, rule: Selection, step: int, members: Sequence[Member]) -> None:
-        """Nothing moves until every pool's swaps have been checked."""
-        pools: dict[object, list[Member]] = {}
+    def gather(self, members: Sequence[Member], selecting: bool) -> None:
+        """Add this step to the evidence that the next selection will have."""
         for member in members:
-            # A rate of zero freezes a weight, and dropping an entry would change it.
-            if member.weight.slice.movable and private.rates(self._optimizer, member.index)[0]:
-                alone = rule.per_layer or member.weight.pool != "shared"
-                pools.setdefault(member if alone else None, []).append(member)
+            weight, held = member.weight, self._evidence.get(member.index)
+            if isinstance(held, Watch):
+                held.add_step(weight.slice, self._optimizer.rescale_grad, self._cluster)
+            elif not selecting and remembers_rows(self._rule, weight):
+                w = weight.slice.matrix
+                if held is None:
+                    held = SeenRows(np.empty(0, np.int64), np.empty((0, w.cols), np.float32))
+                lookups = [s for s in weight.capture.sources() if s.rows is not None]
+                held.add_step(w, self._tiles(weight, self._scale, lookups))
+                self._evidence[member.index] = held
+
+    def run(self, step: int, members: Sequence[Member]) -> None:
+        """Nothing moves until every pool's swaps have been checked."""
+        # A rate of zero freezes a weight, and dropping an entry would change it.
+        active = [
+            m
+            for m in members
+            if m.weight.slice.movable and private.rates(self._optimizer, m.index)[0]
+        ]
         self._arena.tidy()
-        planned = {w: move for pool in pools.values() for w, move in self._plan(rule, step, pool)}
+        planned, watched = {}, {}
+        nominated: dict[Member, np.ndarray] = {}
+        for pool in pools(active, self._rule.per_layer):
+            tracked = [self._tracked(member) for member in pool]
+            found = moves.plan(self._rule, tracked, self._rule.select(step, tracked))
+            for member, weight, move in zip(pool, tracked, found):
+                if not (move.kept.all() and move.is_old.all()):
+                    planned[member.weight], watched[member.weight] = move, weight.nominees
+            # The rule nominates among the positions that will be untracked.
+            after = [
+                replace(
+                    weight, positions=move.positions, tiles=self._stream(member, move.positions)
+                )
+                for member, weight, move in zip(pool, tracked, found)
+            ]
+            nominated.update(zip(pool, moves.nominations(self._rule, step, after)))
+            del tracked, found, after
         for member in members:
             member.weight.capture.clear()
+            self._evidence.pop(member.index, None)
         if planned:
             self._arena.tidy()
-            self._arena.move(planned)
+            self._arena.move(planned, watched)
             planned.clear()
             self._arena.tidy()
+        for member, positions in nominated.items():
+            if len(positions):
+                self._evidence[member.index] = Watch.start(member.weight.slice.matrix, positions)
 
-    def _plan(
-        self, rule: Selection, step: int, pool: list[Member]
-    ) -> Iterator[tuple[SeededWeight, moves.Move]]:
-        tracked = [self._tracked(member, rule.needs_exact_scale) for member in pool]
-        for member, move in zip(pool, moves.plan(rule, tracked, rule.select(step, tracked))):
-            if not (move.kept.all() and move.is_old.all()):
-                yield member.weight, move
-
-    def _tracked(self, member: Member, exact: bool) -> Tracked:
-        weight, history = member.weight, self._arena.history(member)
-        w = weight.slice.matrix
-        assert w.positions is not None
-        learned = w.delta
-        if history.decayed is not None:
-            # Decay alone drives a delta towards minus the seeded value. That is not importance.
-            seeded = kernels.tracked_values(w._replace(delta=np.zeros_like(w.delta)))
-            learned = w.delta + seeded * history.decayed
-        return Tracked(
-            weight.name,
-            (w.rows, w.cols),
-            _read_only(w.positions),
-            _read_only(learned),
-            _read_only(history.ages),
-            private.rates(self._optimizer, member.index)[0],
-            weight.pool == "rows",
-            partial(self._tiles, weight, self._observed_scale(weight) if exact else self._scale),
+    def _tracked(self, member: Member) -> Tracked:
+        held = self._evidence.get(member.index)
+        return replace(
+            describe(self._arena, member),
+            learning_rate=private.rates(self._optimizer, member.index)[0],
+            tiles=self._stream(member, member.positions),
+            nominees=held.nominees(member.weight.slice.matrix) if isinstance(held, Watch) else None,
         )
+
+    def _stream(self, member: Member, tracked: np.ndarray | None) -> partial[Tiles]:
+        weight, held = member.weight, self._evidence.get(member.index)
+        scale = self._observed_scale(weight) if self._rule.needs_exact_scale else self._scale
+        earlier = held.source() if isinstance(held, SeenRows) else None
+        return partial(self._tiles, weight, scale, weight.capture.sources(), earlier, tracked)
 
     def _observed_scale(self, weight: SeededWeight) -> float:
         """The scale, given that the user may have scaled the slice's gradient, as clipping does."""
@@ -84,12 +148,21 @@ class Reselection:
         )
         return self._optimizer.rescale_grad * after / before if before else self._scale
 
-    def _tiles(self, weight: SeededWeight, scale: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        w, sources = weight.slice.matrix, weight.capture.sources()
+    def _tiles(
+        self,
+        weight: SeededWeight,
+        scale: float,
+        sources: list[Source],
+        earlier: Source | None = None,
+        tracked: np.ndarray | None = None,
+    ) -> Tiles:
+        """This step's gradient, plus that of `earlier` steps, with zeros at `tracked`."""
+        w = weight.slice.matrix
         # Only the rows that some use touched, unless a use touches them all.
         used = [source.rows for source in sources if source.rows is not None]
-        touched = np.unique(np.concatenate([np.empty(0, np.int64), *used]))
         everywhere = len(used) < len(sources)
+        used += [] if earlier is None or earlier.rows is None else [earlier.rows]
+        touched = np.unique(np.concatenate([np.empty(0, np.int64), *used]))
         if self._cluster is not None:
             everywhere, touched = self._cluster.unite_rows(everywhere, touched)
 
@@ -112,8 +185,16 @@ class Reselection:
                 )
             if limit > 0:
                 np.clip(tile, -limit, limit, out=tile)
-            tile.reshape(-1)[w.entries_in_rows(rows)[1]] = 0
+            if earlier is not None:
+                earlier.add_to(w, rows, tile)
+            if tracked is not None:
+                tile.reshape(-1)[w._replace(positions=tracked).entries_in_rows(rows)[1]] = 0
             yield rows, tile
+
+
+def remembers_rows(rule: Selection, weight: SeededWeight) -> bool:
+    """Whether a weight's lookups are summed from one selection to the next."""
+    return rule.sums_lookups and weight.pool == "rows" and weight.is_ready and weight.slice.movable
 
 
 def is_finite(values: np.ndarray) -> bool:

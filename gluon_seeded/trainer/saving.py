@@ -18,7 +18,7 @@ from ..codec.container import Arrays
 from ..codec.errors import require
 from ..core import Matrix
 from ..interrupts import uninterrupted
-from . import attributes, optimizers
+from . import attributes, evidence, optimizers
 from .arena import History
 from .slots import SeededSlot, Slot
 from .state import State
@@ -37,11 +37,17 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
             "updates": private.update_counts(optimizer).get(slot.index),
         }
         if slot.param in histories:
-            positions, ages, leaves, decayed = histories[slot.param]
+            positions, ages, leaves, decayed, squares = histories[slot.param]
             item["positions"] = _fingerprint(positions)
             item["ages"] = stored.add(ages)
             item["state"] = [stored.add(leaf) for leaf in leaves]
             item["decayed"] = None if decayed is None else stored.add(decayed)
+            if squares is not None:
+                item["squares"] = stored.add(squares)
+            if slot.index in state.evidence:
+                item["evidence"] = list(map(stored.add, state.evidence[slot.index].arrays()))
+            if state.adaptation and slot.index in state.adaptation.loans:
+                item["loan"] = state.adaptation.loans[slot.index]
         elif slot.index in state.ordinary:
             leaves = optimizers.leaves(state.ordinary[slot.index])
             if not all(isinstance(leaf, nd.NDArray) for leaf in leaves):
@@ -55,7 +61,19 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
         "selection": {"class": type(state.rule).__name__, "state": state.rule.state},
         "settings": _settings(state),
         "entries": items,
+        **(
+            {"recipe": {"peak_rate": float(state.adaptation.peak_rate)}} if state.adaptation else {}
+        ),
     }
+
+
+def version(content: dict[str, Any]) -> int:
+    """The oldest format whose readers can resume the trainer in a file's header, if it has one."""
+    return 2 if "recipe" in content.get("trainer", {}) else 1
+
+
+def has_headroom(saved: dict[str, Any]) -> bool:
+    return any(item.get("loan", [0, 0])[1] for item in saved["entries"])
 
 
 def prepare(
@@ -93,7 +111,8 @@ def prepare(
     # The saved settings decide the state's structure: SGD has one only with momentum.
     probe = object.__new__(type(optimizer))
     vars(probe).update(vars(optimizer), **changes[0][1])
-    histories, ordinary = {}, {}
+    histories, ordinary, gathered, loans = {}, {}, {}, {}
+    peak_rate = float(saved.get("recipe", {}).get("peak_rate", 0))
     for slot, item in zip(slots, items):
         if "state" not in item:
             continue
@@ -114,6 +133,13 @@ def prepare(
                 leaves = [leaf.reshape(-1) for leaf in leaves]
                 ages = np.full(w.size, min(item["updates"] or 0, 2**16 - 1), np.uint16)
                 histories[slot.param] = History(None, ages, leaves, None)
+            if "evidence" in item and same_rule:
+                gathered[slot.index] = evidence.restored(w, list(map(stored.get, item["evidence"])))
+            if "loan" in item:
+                lent, left = loans[slot.index] = item["loan"]
+                require(
+                    type(lent) is type(left) is int and 0 <= left <= lent, "its headroom is invalid"
+                )
             shape, dtype = w.delta.shape, w.delta.dtype
         else:
             array = values if isinstance(values, np.ndarray) else slot.data()[0]
@@ -130,7 +156,10 @@ def prepare(
         private.update_counts(optimizer).update(counts)
         if same_rule:
             state.rule.state = rule_state
-        state.steps = steps
+        state.steps, state.evidence = steps, gathered
+        if state.adaptation:
+            state.adaptation.peak_rate = peak_rate
+            state.adaptation.loans = loans if state.adaptation.recipe.total_steps else {}
         state.ordinary.clear()
         for slot, leaves in ordinary.items():
             for leaf, array in zip(optimizers.leaves(state.ordinary_state(slot)), leaves):
@@ -145,7 +174,8 @@ def _settings(state: State) -> dict[str, Any]:
     """What the user gave the trainer, and a file does not restore."""
     rule = attributes.plain(state.rule, ["state"])
     return {
-        **attributes.plain(state, ["steps", "selects_next", "arena", "slots"]),
+        **attributes.plain(state, ["steps", "selects_next", "arena", "slots", "adaptation"]),
+        "recipe": state.adaptation and repr(state.adaptation.recipe),
         **{f"{type(state.rule).__name__}.{name}": value for name, value in rule.items()},
     }
 
@@ -200,7 +230,11 @@ def _history(
     decayed = None if item["decayed"] is None else stored.get(item["decayed"])
     require(ages.dtype == np.uint16, f"the ages of {slot.name} are invalid")
     require(decayed is None or decayed.shape == ages.shape, f"the decay of {slot.name} is invalid")
-    return History(positions, ages, state, decayed)
+    squares = stored.get(item["squares"]) if "squares" in item else None
+    require(
+        squares is None or squares.shape == ages.shape, f"the gradients of {slot.name} are invalid"
+    )
+    return History(positions, ages, state, decayed, squares)
 
 
 def _check_state(

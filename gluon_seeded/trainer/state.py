@@ -10,7 +10,9 @@ from mxnet.optimizer import Optimizer
 
 from ..selection import Selection
 from ..weight import SeededWeight
+from .adapting import Adaptation
 from .arena import Arena, History
+from .evidence import Evidence, Watch
 from .slots import SeededSlot, Slot
 
 
@@ -22,11 +24,14 @@ class State:
     clip_global_norm: float | None = None
     delta_decay: float = 0.0
     steps: int = 0
+    adaptation: Adaptation | None = None
     selects_next: bool = False
     arena: Arena | None = None
     """What is kept for each entry of the seeded weights."""
     ordinary: dict[int, Any] = field(default_factory=dict)
     """The optimizer's state for each other slot, by index."""
+    evidence: dict[int, Evidence] = field(default_factory=dict)
+    """What the next selection will know of each weight's untracked positions, by index."""
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
@@ -42,15 +47,19 @@ class State:
         self.announce()
 
     def announce(self) -> None:
-        """Have backward keep whole gradients if, and only if, the next step selects."""
+        """Have backward keep whole gradients if the next step selects, and else what is watched."""
         self.selects_next = self.rule.is_due(self.steps + 1)
         for slot in self.seeded:
-            capture = slot.param.capture
-            (capture.request if self.selects_next else capture.withdraw)(self)
+            weight, held = slot.param, self.evidence.get(slot.index)
+            if self.selects_next or (self.rule.sums_lookups and weight.pool == "rows"):
+                weight.capture.request(self, lookups_only=not self.selects_next)
+            else:
+                weight.capture.withdraw(self)
+            if weight.is_ready:
+                weight.slice.watch(held.positions if isinstance(held, Watch) else None)
 
     def histories(self) -> dict[SeededWeight, History]:
-        arena = self.arena
-        return {} if arena is None else {w: arena.history(m) for w, m in arena.members.items()}
+        return {} if self.arena is None else self.arena.histories()
 
     def build_arena(self, histories: Mapping[SeededWeight, History]) -> None:
         # A weight that is frozen for a while stays, to keep its optimizer state.

@@ -12,10 +12,13 @@ from .._mx import graph
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
 from ..codec import container
+from ..recipe import Recipe
 from ..selection import Regrow, Selection
 from ..selection.rule import check_accepts
+from ..selection.scout import Scout
 from ..weight import SeededWeight, pool
 from . import optimizers, saving, update
+from .adapting import Adaptation
 from .slots import SeededSlot, Slot, collect
 from .state import State
 
@@ -32,11 +35,13 @@ class Trainer(TrainerBase):
         kvstore: "dist_sync" to train across machines. Contexts of one machine need no store.
         compression_params: Not supported.
         update_on_kvstore: Only None and False are supported.
-        selection: The rule that chooses the tracked positions. The default is `Regrow()`.
+        selection: The rule that chooses the tracked positions. The default is `Regrow()`, or the
+            recipe's own.
         clip_global_norm: Before each update, scale all gradients so that their joint norm is at
             most this, as `gluon.utils.clip_global_norm` does, and selection's candidates with them.
         delta_decay: Pull weights back to their seeded values: each step first multiplies the
-            deltas by `1 - learning_rate * delta_decay * wd_mult`.
+            deltas by `1 - learning_rate * delta_decay * wd_mult`. The default is 0 or the recipe's.
+        recipe: A `gs.Recipe`, if the optimizer's settings are those of a dense script.
         timeout: Across machines, the seconds to wait for the other workers before TimeoutError.
 
     >>> import gluon_seeded as gs
@@ -63,15 +68,23 @@ class Trainer(TrainerBase):
         *,
         selection: Selection | None = None,
         clip_global_norm: float | None = None,
-        delta_decay: float = 0.0,
+        delta_decay: float | None = None,
+        recipe: Recipe | None = None,
         timeout: float = 1800.0,
     ) -> None:
         if not isinstance(optimizer, opt.Optimizer):
             optimizer = opt.create(optimizer, **(optimizer_params or {}))
         elif optimizer_params:
             raise ValueError("optimizer_params must be None when optimizer is an instance")
-        rule = Regrow() if selection is None else selection
+        if not isinstance(recipe, (Recipe, type(None))):
+            raise TypeError(f"recipe must be a gs.Recipe(total_steps), not {recipe!r}")
+        rule = selection
+        if rule is None:
+            rule = Regrow() if recipe is None else Scout(total_steps=recipe.total_steps)
+        if delta_decay is None:
+            delta_decay = 0.03 if recipe and not optimizers.follows_gradient(optimizer) else 0.0
         self._state = state = State(collect(params), optimizer, rule, clip_global_norm, delta_decay)
+        state.adaptation = None if recipe is None else Adaptation(recipe)
         super().__init__([s.param for s in sorted(state.slots, key=lambda s: s.index)], optimizer)
         if compression_params:
             raise ValueError("compression_params is not supported: slices are already small")
@@ -107,12 +120,14 @@ class Trainer(TrainerBase):
     def selection(self, rule: Selection) -> None:
         check_accepts(rule, self.optimizer, self._cluster is not None)
         self._state.rule = rule
+        self._state.evidence.clear()
         self._state.announce()
 
     def save_states(self, fname: container.PathLike) -> None:
         """Save the optimizer's state, the entries' ages and the schedules, without pickle."""
         stored = container.Arrays()
-        container.write(fname, {"trainer": saving.describe(self._state, stored)}, stored)
+        content = {"trainer": saving.describe(self._state, stored)}
+        container.write(fname, content, stored, saving.version(content))
 
     def load_states(self, fname: container.PathLike) -> None:
         """Load what `save_states` saved. Load the net's parameters first."""

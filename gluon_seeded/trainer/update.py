@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from functools import partial
+from typing import Any, Callable
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from mxnet import autograd, nd
 
 from .._mx import trainer as private
 from ..distributed import Cluster
+from .arena import Arena, Member
 from .reselect import Reselection, is_finite
 from .slots import SeededSlot, Slot
 from .state import State
@@ -43,27 +46,45 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
     seeded = [slot for slot in due if isinstance(slot, SeededSlot)]
     _refuse_non_finite([slot.name for slot in seeded if not is_finite(slot.gradient_values())])
     members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
-    with autograd.pause():
+    step, adaptation = state.steps + 1, state.adaptation
+    rates = adaptation.rates(optimizer, step, members) if adaptation else contextlib.nullcontext()
+    with autograd.pause(), rates:
         scale = _clip(due, state.clip_global_norm) * optimizer.rescale_grad
         calls = {s.index: partial(_update, state, s) for s in due if not isinstance(s, SeededSlot)}
         if arena is not None:
-            calls.update({r[0].index: partial(arena.optimize, r) for r in arena.runs(members)})
+            boost = _boosts(state, arena, members)
+            calls.update(
+                {r[0].index: partial(arena.optimize, r, boost) for r in arena.runs(members)}
+            )
         private.start_step(optimizer, [slot.index for slot in due])
         # In the order of gluon.Trainer, which matters to optimizers that draw or anneal.
         for index in sorted(calls):
             calls[index]()
-        state.steps += 1
+        state.steps = step
         try:
             if arena is not None:
                 arena.commit(members, state.delta_decay)
+                selection = Reselection(
+                    state.rule, arena, state.evidence, optimizer, cluster, scale
+                )
+                selection.gather(members, state.selects_next)
                 if state.selects_next:
-                    Reselection(arena, optimizer, cluster, scale).run(
-                        state.rule, state.steps, members
-                    )
+                    selection.run(step, members)
         finally:
+            if adaptation and arena is not None:
+                adaptation.after_step(step, arena)
             for slot in due:
                 slot.mark_stale()
             state.announce()
+
+
+def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Member], Any]:
+    if state.adaptation is None:
+        return lambda _: None
+    for member in members:
+        if member.positions is not None or member.index in state.adaptation.loans:
+            arena.note_gradient(member, state.optimizer.rescale_grad)
+    return partial(state.adaptation.gradient_boost, state.optimizer, state.steps + 1, arena)
 
 
 def _update(state: State, slot: Slot) -> None:

@@ -51,16 +51,15 @@ class Call:
             return result
         # The closure must not hold the result or the inputs: the graph would keep itself alive.
         uses, first = self._uses, len(inputs)
-        learning = [use.slice.learns for use in uses]
+        owned = [use.variables() for use in uses]
+        counts, variables = list(map(len, owned)), list(itertools.chain(*owned))
 
         def differentiate(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
             sources = backward([use.matrix() for use in uses], heads[0], gradients[:first])
-            learners = itertools.compress(zip(uses, sources), learning)
-            for (use, source), gradient in zip(learners, gradients[first:]):
-                if gradient is not None:
-                    use.receive(source, gradient)
+            theirs = iter(gradients[first:])
+            for use, source, count in zip(uses, sources, counts):
+                use.receive(source, *itertools.islice(theirs, count))
 
-        variables = [variable for use in uses for variable in use.variables()]
         if not arrays.is_host(self.ctx):
             variables = [variable.copyto(self.ctx) for variable in variables]
         if inputs or variables:
@@ -80,12 +79,21 @@ class _Use:
         if self.slice.delta_is_lent:
             # The user may write to `delta` before backward, which needs it as it is now.
             self._snapshot = self.slice.matrix._replace(delta=self.slice.matrix.delta.copy())
-        return [self.slice.variables()[self.replica]] if self.slice.learns else []
+        self._watched = self.slice.watched
+        owners = [self.slice, self._watched] if self.slice.learns else []
+        return [owner.variables()[self.replica] for owner in owners if owner is not None]
 
     def matrix(self) -> Matrix:
         return self._snapshot or self.slice.matrix
 
-    def receive(self, source: Source, gradient: np.ndarray) -> None:
+    def receive(
+        self, source: Source, gradient: np.ndarray | None = None, watched: np.ndarray | None = None
+    ) -> None:
+        if watched is not None and self._watched is not None:
+            watched[:] = 0
+            source.sample(self._watched.matrix, watched)
+        if gradient is None:
+            return
         weight, sweep = self.slice, graph.current_sweep()
         gradient[:] = 0
         if self._positions is not weight.matrix.positions or len(gradient) != len(weight):

@@ -57,7 +57,7 @@ class SeededWeight(parameter.Virtual):
 
     def __repr__(self) -> str:
         tracked = "" if self._slice is None else f", tracked={len(self._slice)}"
-        return f"SeededWeight {self.name} (shape={self.shape}{tracked})"
+        return f"SeededWeight {self.name} (shape={self.shape}, dtype=float32{tracked})"
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}

@@ -44,6 +44,8 @@ class Slice:
         """Whether the user has been given `delta` since the last step."""
         self.missed_a_gradient = False
         """Whether a backward came too late: after the positions had changed."""
+        self.watched: Slice | None = None
+        """Untracked positions whose gradient backward samples too."""
         self.copies: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         """What `data()` has returned since the weight was last used, by id."""
         self._homes = [arrays.host_context(ctx) for ctx in contexts]
@@ -119,6 +121,15 @@ class Slice:
                 self._variables = variables
             return self._variables
 
+    def watch(self, positions: np.ndarray | None) -> None:
+        if positions is None:
+            self.watched = None
+        elif self.watched is None or self.watched.matrix.positions is not positions:
+            w = self.matrix._replace(
+                positions=positions, delta=np.zeros(len(positions), np.float32)
+            )
+            self.watched = Slice(self.name, w, self.contexts, self.grad_req, Capture())
+
     def freshness(self) -> list[bool]:
         """For each context, whether backward has written the gradient since `mark_stale`."""
         return [arrays.is_fresh(v) for v in self._variables] or [False] * len(self.contexts)
@@ -128,12 +139,16 @@ class Slice:
         self.capture.clear()
         for variable in self._variables:
             arrays.set_fresh(variable, False)
+        if self.watched is not None:
+            self.watched.mark_stale()
 
     def set_grad_req(self, grad_req: str) -> None:
         """As in Gluon, a change starts from a gradient of zero."""
         self.grad_req = grad_req
         self.zero_grad()
         self._renew_variables()
+        if self.watched is not None:
+            self.watched.set_grad_req(grad_req)
 
     def zero_grad(self) -> None:
         graph.settle()
@@ -141,6 +156,8 @@ class Slice:
             arrays.writable(grad)[:] = 0
         self.missed_a_gradient = False
         self.capture.clear()
+        if self.watched is not None:
+            self.watched.zero_grad()
 
     # References that users hold
 

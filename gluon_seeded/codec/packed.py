@@ -1,0 +1,130 @@
+"""A weight's deltas in a few bits each, and its positions, both Huffman-coded by zlib."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+
+import numpy as np
+
+from ..core import Matrix
+from ..kernels import position_dtype
+from .errors import CheckpointError, require
+
+_RANGE = struct.Struct("<Bff")
+_FITTED = 4  # up to this many bits, the levels are fitted to the deltas
+
+
+def encode(w: Matrix, bits: int) -> bytes:
+    low, high = w.delta.min(), w.delta.max()
+    unit = (w.delta.astype(np.float64) - low) / (float(high) - float(low) or 1)
+    if bits <= _FITTED:
+        marks = _fitted(unit, 1 << bits)
+        symbols, table = (
+            np.searchsorted((marks[1:] + marks[:-1]) / 510, unit),
+            marks.astype(np.uint8),
+        )
+    else:
+        symbols, table = np.rint(unit * ((1 << bits) - 1)), np.empty(0, np.uint8)
+    parts = [_RANGE.pack(bits, low, high), table.tobytes(), _huffman(symbols)]
+    if w.positions is not None:
+        # Training empties whole rows and columns, so it often pays to list the others first.
+        rows, cols = (np.unique(part, return_inverse=True) for part in np.divmod(w.indices, w.cols))
+        listed = [struct.pack("<II", len(rows[0]), len(cols[0])), _gaps(rows[0]), _gaps(cols[0])]
+        listed.append(_gaps(rows[1] * len(cols[0]) + cols[1]))
+        parts.append(min(b"\0" + _gaps(w.indices), b"\1" + b"".join(listed), key=len))
+    return b"".join(parts)
+
+
+def decode(
+    data: memoryview, count: int, rows: int, cols: int, full: bool
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """Positions that are sorted, distinct and in range, whatever `data` holds, and their deltas."""
+    require(
+        _RANGE.size < len(data) and 0 < count <= 8 * len(data), "it is too short for its values"
+    )
+    bits, low, high = _RANGE.unpack_from(data)
+    require(2 <= bits <= 8 and np.isfinite([low, high]).all(), "its quantization is invalid")
+    stream = _Stream(data[_RANGE.size :])
+    marks = (
+        stream.take(1 << bits) / 255
+        if bits <= _FITTED
+        else np.arange(1 << bits) / ((1 << bits) - 1)
+    )
+    symbols = stream.symbols(count)
+    require(symbols.max() < len(marks), f"it has a value of more than {bits} bits")
+    delta, positions = (low + marks * (high - low)).astype(np.float32)[symbols], None
+    if not full and stream.take(1)[0]:
+        height, width = stream.take(8).view("<u4").tolist()
+        require(0 < height <= count and 0 < width <= count, "it lists too many rows or columns")
+        live_rows, live_cols = stream.numbers(height, rows), stream.numbers(width, cols)
+        row, col = np.divmod(stream.numbers(count, height * width), width)
+        positions = live_rows[row] * cols + live_cols[col]
+    elif not full:
+        positions = stream.numbers(count, rows * cols)
+    require(not len(stream.data), "it has bytes that belong to nothing")
+    return None if positions is None else positions.astype(position_dtype(rows * cols)), delta
+
+
+def _fitted(unit: np.ndarray, count: int) -> np.ndarray:
+    """Lloyd's levels for values in [0, 1], as marks from 0 to 255."""
+    marks = np.arange(256)
+    weights = np.bincount(np.rint(unit * 255).astype(np.uint8), minlength=256) + 1e-9
+    # The best levels for the squared error lie as densely as the density's cube root.
+    share = np.cumsum(np.cbrt(weights))
+    levels = np.interp((np.arange(count) + 0.5) / count * share[-1], share, marks)
+    for _ in range(30):
+        nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, marks)
+        mass = np.bincount(nearest, weights, count)
+        means = np.bincount(nearest, weights * marks, count) / np.maximum(mass, 1e-30)
+        levels = np.where(mass > 0, means, levels)
+    return np.rint(levels)
+
+
+def _huffman(symbols: np.ndarray) -> bytes:
+    coder = zlib.compressobj(9, zlib.DEFLATED, -15, 9, zlib.Z_HUFFMAN_ONLY)
+    return coder.compress(symbols.astype(np.uint8).tobytes()) + coder.flush()
+
+
+def _gaps(numbers: np.ndarray) -> bytes:
+    """Rising numbers, as each step's bit length, coded, and then its bits below the leading one."""
+    steps = np.diff(numbers, prepend=-1)
+    lengths = np.frexp(steps)[1] - 1
+    planes = [(steps[lengths > bit] >> bit) & 1 == 1 for bit in range(lengths.max())]
+    tail = np.packbits(np.concatenate([np.empty(0, bool), *planes]), bitorder="little")
+    return _huffman(lengths) + tail.tobytes()
+
+
+class _Stream:
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+
+    def take(self, length: int) -> np.ndarray:
+        require(length <= len(self.data), "it is cut short")
+        part, self.data = self.data[:length], self.data[length:]
+        return np.frombuffer(part, np.uint8)
+
+    def symbols(self, count: int) -> np.ndarray:
+        decoder = zlib.decompressobj(-15)
+        try:
+            symbols = decoder.decompress(self.data, count + 1)
+        except zlib.error as error:
+            raise CheckpointError(f"its coding is damaged ({error})") from None
+        require(decoder.eof and len(symbols) == count, "it has the wrong number of symbols")
+        self.data = memoryview(decoder.unused_data)
+        return np.frombuffer(symbols, np.uint8)
+
+    def numbers(self, count: int, limit: int) -> np.ndarray:
+        """Undo `_gaps`, for numbers below `limit`."""
+        lengths = self.symbols(count).astype(np.int64)
+        # This bound also keeps the sum below from overflowing.
+        require(np.exp2(lengths).sum() <= limit, "it has a position out of range")
+        bits = np.unpackbits(self.take(-(-int(lengths.sum()) // 8)), bitorder="little")
+        steps = 1 << lengths
+        for bit in range(lengths.max()):
+            longer = np.flatnonzero(lengths > bit)
+            steps[longer] |= bits[: len(longer)].astype(np.int64) << bit
+            bits = bits[len(longer) :]
+        numbers = np.cumsum(steps) - 1
+        require(numbers[-1] < limit, "it has a position out of range")
+        return numbers
