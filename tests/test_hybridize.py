@@ -141,3 +141,17 @@ def test_the_documented_penalty_has_the_true_gradient():
             values.flat[at] += 1e-7
             slopes.append((exact(kernel, head) - before) / 1e-7)
         np.testing.assert_allclose(layer.weight.grad().asnumpy(), slopes, rtol=0.01, atol=0.005)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_stock_child_that_returns_its_input(static):
+    net = gluon.contrib.nn.HybridConcurrent(1)
+    net.add(gluon.contrib.nn.Identity(), gs.nn.Dense(3, weight_initializer="zeros"))
+    net.initialize()
+    net.hybridize(static_alloc=static)
+    x = noise(2, 3)
+    x.attach_grad()
+    with autograd.record():
+        y = net(x)
+    y.backward()
+    assert (x.grad.asnumpy() == 1).all()

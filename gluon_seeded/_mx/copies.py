@@ -14,7 +14,10 @@ from mxnet import autograd, nd
 
 from . import arrays
 
-_ADVICE = "Write to `weight.delta`, or call `weight.set_data`."
+_ADVICE = (
+    "Write to `weight.delta`, or call `weight.set_data`. To copy one net into another, call "
+    "gs.copy_weights."
+)
 
 
 class _PassesForItsBase(type):
@@ -32,8 +35,8 @@ def _writing(name: str) -> Callable[..., Any]:
         weight = root.weight
         if weight is None or weight.slice.matrix.positions is not None:
             raise ValueError(
-                "data() of a seeded weight is a copy, and takes writes only if the weight is "
-                f"tracked in full. {_ADVICE}"
+                f"data() of {getattr(weight, 'name', 'a seeded weight')} is a copy, and takes "
+                f"writes only if the weight is tracked in full. {_ADVICE}"
             )
         with autograd.pause():
             whole, part = (arrays.alias(nd.NDArray.detach(a)) for a in (root, self))

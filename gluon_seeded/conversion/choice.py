@@ -29,9 +29,9 @@ class Choice(NamedTuple):
 def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Choice:
     everything = dict(blocks.walk(net))
     excluded = {
-        param
+        found
         for item in ([exclude] if isinstance(exclude, (str, Block, Parameter, type)) else exclude)
-        for param in _excluded(net, everything, item)
+        for found in _excluded(net, everything, item)
     }
     owned = {
         p for b in everything.values() for p in b.params.values() if not blocks.is_borrowed(b, p)
@@ -41,12 +41,10 @@ def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Cho
     reasons: dict[Parameter, str] = {}
     for path, block in _distinct(everything):
         for group, reason in _groups(block, custom, discard_weights):
-            if excluded & set(group):
-                reason = (
-                    "excluded"
-                    if excluded >= set(group)
-                    else "another part of its layer is excluded"
-                )
+            if block in excluded or excluded >= set(group):
+                reason = "excluded"
+            elif excluded & set(group):
+                reason = "another part of its layer is excluded"
             elif not owned.issuperset(group):
                 reason = "it is shared with a block outside this net"
             if reason:
@@ -57,7 +55,8 @@ def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Cho
     while tied := [pair for pair in groups if not reasons.keys().isdisjoint(pair[1])]:
         groups = [pair for pair in groups if pair not in tied]
         for param in (param for _, group in tied for param in group):
-            reasons.setdefault(param, "its layer shares a Parameter with a block that stays dense")
+            if reasons.get(param, "excluded") == "excluded":
+                reasons[param] = "its layer shares a Parameter with a block that stays dense"
     parts: dict[Parameter, tuple[str, str]] = {}
     for path, group in groups:
         block = everything[path]
@@ -75,7 +74,7 @@ def _distinct(everything: dict[str, Block]) -> list[tuple[str, Block]]:
     return [(path, block) for block, path in first.items()]
 
 
-def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Parameter]:
+def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Block | Parameter]:
     matches = [
         block
         for path, block in everything.items()
@@ -92,7 +91,7 @@ def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Param
         raise ValueError(
             f"convert: exclude names {item!r}, which is no block or Parameter of this net"
         )
-    return params + [param for block in matches for param in block.collect_params().values()]
+    return params + [inner for block in matches for _, inner in blocks.walk(block)]
 
 
 def _groups(

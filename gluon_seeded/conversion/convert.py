@@ -110,7 +110,8 @@ def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight])
 
 
 def _report(net: Block, reasons: dict[Parameter, str]) -> None:
-    owners = {p: b for _, b in blocks.walk(net) if type(b) in TWINS for p in b.params.values()}
+    layers = [block for _, block in blocks.walk(net) if type(block) in TWINS]
+    owners = {param: layer for layer in reversed(layers) for param in layer.params.values()}
     surprises = []
     for param, reason in reasons.items():
         param.left_dense_because = reason

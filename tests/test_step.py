@@ -1,0 +1,98 @@
+"""What one step does with its gradients, worked by hand."""
+
+import numpy as np
+import pytest
+from helpers import mlp, train, weights
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gluon_seeded as gs
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+
+CONTEXTS = [mx.cpu(0), mx.cpu(1)]
+
+
+def lone(name="weight", ctx=None):
+    weight = gs.get_weight(gluon.ParameterDict(), name, (2, 4), "zeros", budget=4)
+    weight.initialize(ctx=ctx)
+    return weight
+
+
+def push(weight, slope, ctx=None):
+    with autograd.record():
+        loss = slope * weight.data(ctx).sum()
+    loss.backward()
+
+
+def test_every_context_gets_the_sum_and_a_stale_one_adds_nothing():
+    weight = lone(ctx=CONTEXTS)
+    trainer = gs.Trainer([weight], "sgd", {"learning_rate": 1})
+    for slope, ctx in zip((1, 2), CONTEXTS):
+        push(weight, slope, ctx)
+    trainer.allreduce_grads()
+    assert_array_equal([grad.asnumpy() for grad in weight.list_grad()], np.full((2, 4), 3))
+    trainer.update(1)
+    push(weight, 10, CONTEXTS[0])
+    trainer.step(1, ignore_stale_grad=True)
+    assert_array_equal(weight.delta.asnumpy(), [-13] * 4)
+
+
+@pytest.mark.parametrize(("slope", "moved"), [(0.25, 0.25), (3, 0.5)])
+def test_clipping_only_ever_shrinks(slope, moved):
+    push(weight := lone(), slope)
+    gs.Trainer([weight], "sgd", {"learning_rate": 1}, clip_global_norm=1).step(1)
+    assert_allclose(weight.delta.asnumpy(), [-moved] * 4, rtol=1e-6)
+
+
+def test_a_gradient_is_applied_once():
+    push(weight := lone(), 1)
+    trainer = gs.Trainer([weight], "sgd", {"learning_rate": 1})
+    trainer.step(1)
+    trainer.step(1, ignore_stale_grad=True)
+    assert_array_equal(weight.delta.asnumpy(), [-1] * 4)
+
+
+def test_a_frozen_weight_keeps_its_momentum_while_another_joins():
+    first, second = lone("first"), lone("second")
+    second.grad_req = "null"
+    trainer = gs.Trainer([first, second], "sgd", {"learning_rate": 1, "momentum": 0.5})
+    for learning, frozen in ((first, second), (second, first), (first, second)):
+        learning.grad_req, frozen.grad_req = "write", "null"
+        push(learning, 1)
+        trainer.step(1)
+    assert_array_equal(first.delta.asnumpy(), [-2.5] * 4)
+
+
+def test_delta_decay_follows_wd_mult():
+    weight = lone()
+    weight.delta, weight.wd_mult = np.ones(4), 0.5
+    push(weight, 0)
+    gs.Trainer([weight], "sgd", {"learning_rate": 0.5}, delta_decay=0.5).step(1)
+    assert_array_equal(weight.delta.asnumpy(), [0.875] * 4)
+
+
+@pytest.mark.parametrize("delta_decay", [0, 3])
+def test_a_rule_sees_nothing_learned_where_only_decay_acted(delta_decay):
+    seen = []
+
+    class Shifting(gs.Selection):
+        """Each swap changes the place of every entry, so a record that stays put is wrong."""
+
+        def is_due(self, step):
+            return step % 3 == 0
+
+        def select(self, step, pool):
+            seen.extend(abs(weight.learned).max() for weight in pool)
+            free = (np.setdiff1d(range(np.prod(w.shape)), w.positions)[-1:] for w in pool)
+            return [gs.Swap(np.array([0]), grow) for grow in free]
+
+    class Idle(mx.optimizer.SGD):
+        def update_multi_precision(self, index, weight, grad, state):
+            super().update_multi_precision(index, weight, 0 * grad, state)
+
+    net, optimizer = mlp(budget=0.1, use_bias=False), Idle(learning_rate=0.1, wd=0.5)
+    options = {"selection": Shifting(), "delta_decay": delta_decay}
+    train(net, gs.Trainer(net.collect_params(), optimizer, **options), 12)
+    assert min(nd.max(weight.delta.abs()) for weight in weights(net)) > 0.01
+    assert len(seen) == 12 and max(seen) < 0.003 * delta_decay + 1e-6
