@@ -26,7 +26,7 @@ def build(seed, kvstore, **more):
         "sgd",
         options,
         kvstore,
-        selection=gs.Regrow(3),
+        selection=None if "recipe" in more else gs.Regrow(3),
         clip_global_norm=50,
         **more,
     )
@@ -54,6 +54,9 @@ WORKER = """
     net, trainer = build(seed=7 + store.rank, kvstore=store)
     gs.load_checkpoint(path + ".half", net, trainer)
     gs.save_checkpoint(path + ".resumed", fit(net, trainer, range(4, 10), part))
+
+    adapted = build(seed=store.rank, kvstore=store, recipe=gs.Recipe(22, headroom=2, fade=True))
+    gs.save_checkpoint(path + ".recipe", fit(*adapted, range(16), part))
 
     if store.rank:
         net[1].weight.delta[0] = 5
@@ -108,10 +111,14 @@ def run(tmp_path_factory):
         return folder, [finish(worker, limit=90) for worker in workers]
 
 
-def test_two_half_batches_match_one_whole(run):
-    alone = fit(*build(0, None), range(10), slice(None))
+@pytest.mark.parametrize(
+    ("name", "steps", "options"),
+    [("straight", 10, {}), ("recipe", 16, {"recipe": gs.Recipe(22, headroom=2, fade=True)})],
+)
+def test_two_half_batches_match_one_whole(run, name, steps, options):
+    alone = fit(*build(0, None, **options), range(steps), slice(None))
     worker, _ = build(5, None)
-    gs.load_checkpoint(run[0] / "1.straight", worker)
+    gs.load_checkpoint(run[0] / f"1.{name}", worker)
     for ours, theirs in zip(weights(worker), weights(alone)):
         assert_array_equal(ours.indices, theirs.indices)
     for ours, theirs in zip(values(worker), values(alone)):
@@ -121,6 +128,7 @@ def test_two_half_batches_match_one_whole(run):
 def test_workers_stay_identical_through_reselection_and_resume(run):
     names = ["0.straight", "1.straight", "0.resumed", "1.resumed"]
     assert len({(run[0] / name).read_bytes() for name in names}) == 1
+    assert (run[0] / "0.recipe").read_bytes() == (run[0] / "1.recipe").read_bytes()
 
 
 def test_workers_that_loaded_different_files_are_told(run):

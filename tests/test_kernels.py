@@ -13,18 +13,18 @@ from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels import generator, reference
 
 
-def build(rows, cols, share, kind=generator.UNIFORM, dtype="I"):
+def build(rows, cols, share, kind=generator.UNIFORM, dtype="I", scale=0.5):
     """A tensor, its dense matrix, and its positions."""
     rng = np.random.default_rng(rows * cols)
     size = rows * cols
     positions = np.sort(rng.choice(size, round(share * size), replace=False))
     delta = rng.standard_normal(len(positions), "f")
     dense = np.empty(size, "f")
-    generator.values_at(42, kind, 0.5, np.arange(size), dense)
+    generator.values_at(42, kind, scale, np.arange(size), dense)
     dense[positions] += delta
     stored = None if share == 1 else positions.astype(dtype)
     return (
-        Matrix(Seeded(kind, 42, 0.5), (rows, cols), stored, delta),
+        Matrix(Seeded(kind, 42, scale), (rows, cols), stored, delta),
         dense.reshape(rows, cols),
         positions,
     )
@@ -72,6 +72,26 @@ def test_products(loops, height, cols, batch, groups, share, kind, dtype):
     assert_array_equal(kernels.transpose(x), x.T)
 
 
+@given(
+    height=st.integers(1, 60),
+    cols=st.integers(1, 200),
+    batch=st.integers(0, 300),
+    groups=st.integers(1, 3),
+    share=st.sampled_from([0, 0.004, 0.15]),
+    dtype=st.sampled_from("Iq"),
+)
+@example(height=300, cols=700, batch=100, groups=1, share=0.004, dtype="I")
+def test_sparse_products(loops, monkeypatch, height, cols, batch, groups, share, dtype):
+    monkeypatch.setattr(kernels, "_SPARSE_COST", (0, 0))
+    monkeypatch.setattr(kernels._active, "matmul", None)
+    w, dense, _ = build(height * groups, cols, share, dtype=dtype, scale=0)
+    x, dy = noise(groups, cols, batch), noise(groups, height, batch)
+    blocks = dense.reshape(groups, height, cols)
+    for operand, matrices, transposed in ((x, blocks, False), (dy, blocks.swapaxes(1, 2), True)):
+        product = kernels.matmul(w, np.concatenate(operand), groups, transposed)
+        assert_allclose(product, np.concatenate(matrices @ operand), atol=1e-4)
+
+
 @given(rows=st.integers(1, 90), cols=st.integers(1, 500), share=SHARES, kind=KINDS)
 def test_values_are_exact(loops, rows, cols, share, kind):
     w, dense, positions = build(rows, cols, share, kind)
@@ -113,6 +133,8 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
         sampled = np.zeros(len(positions), "f")
         kernels.sampled(w, dy, x, sampled)
         outputs = kernels.matmul(w, x), kernels.matmul(w, dy, transposed=True), sampled
+        faded = w._replace(base=Seeded.constant(0))
+        outputs += kernels.matmul(faded, x), kernels.matmul(faded, dy, transposed=True)
         results.add(b"".join(array.tobytes() for array in outputs))
     kernels.load("native")
     assert len(results) == 1
@@ -155,6 +177,8 @@ def test_c_stays_in_bounds_on_wild_positions(dtype):
     for shape, call in [
         ((60, 20), lambda out: native.matmul(w, x, out, 1, False)),
         ((50, 20), lambda out: native.matmul(w, dy, out, 1, True)),
+        ((60, 20), lambda out: native.sparse_matmul(w, x, out, 1, False)),
+        ((50, 20), lambda out: native.sparse_matmul(w, dy, out, 1, True)),
         ((500,), lambda out: native.sampled(w, dy, x, out, 1)),
         ((3000,), lambda out: native.fill(w, 0, out)),
     ]:

@@ -18,14 +18,14 @@ def test_a_loop_that_never_waits(engine):
         net = mlp(sizes=(64, 64, 4), budget=0.1)
         trainer = gs.Trainer(net.collect_params(), "adam")
         x = noise(32, 64)
-        for step in range(5000):
+        for step in range(2500):
             with autograd.record():
                 loss = net(x).square().sum()
             loss.backward()
             trainer.step(32)
-            if step == 1000:
+            if step == 500:
                 settled = peak_mb()
-        assert peak_mb() - settled < 2, peak_mb() - settled
+        assert peak_mb() - settled < 1, peak_mb() - settled
         with autograd.record():
             loss, unused = net(x).sum(), net(x)
         loss.backward()

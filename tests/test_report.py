@@ -21,7 +21,7 @@ def test_byte_counts_are_those_of_the_real_arrays():
 
     assert total("delta_bytes") == sum(s.values.asnumpy().nbytes for s in slices)
     assert total("gradient_bytes") == sum(s.grads[0].asnumpy().nbytes for s in slices)
-    held = [array.asnumpy() for array in (*arena._states, arena._scratch)] + [arena._ages]
+    held = [array.finished() for array in (*arena._states, arena._scratch)] + [arena._ages]
     assert total("optimizer_bytes") == sum(array.nbytes for array in held)
     assert total("position_bytes") == sum(
         layer.weight.slice.matrix.positions.nbytes for layer in net

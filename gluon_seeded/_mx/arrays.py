@@ -28,25 +28,26 @@ def host_context(ctx: mx.Context) -> mx.Context:
 class _Memory:
     """An NDArray's buffer, which it keeps alive for as long as NumPy refers to it."""
 
-    def __init__(self, array: nd.NDArray, shape: tuple[int, ...]) -> None:
+    def __init__(self, array: nd.NDArray, shape: tuple[int, ...], dtype: Any) -> None:
         address = ctypes.c_void_p()
         check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
         self.array = array
         self.__array_interface__ = {
             "data": (address.value, False),
             "shape": shape,
-            "typestr": np.dtype(array.dtype).str,
+            "typestr": np.dtype(dtype).str,
             "version": 3,
         }
 
 
-def view(array: nd.NDArray) -> np.ndarray:
+def view(array: nd.NDArray, shape: tuple[int, ...] | None = None, dtype: Any = None) -> np.ndarray:
     """The memory of a host array that we made, and that no operator is using.
 
     Never a user's array: a view undoes MKLDNN's layout in place, under operators that need it.
+    Giving the shape and type saves asking MXNet for them.
     """
-    shape = array.shape
-    return np.empty(shape, array.dtype) if 0 in shape else np.asarray(_Memory(array, shape))
+    shape, dtype = shape or array.shape, dtype or array.dtype
+    return np.empty(shape, dtype) if 0 in shape else np.asarray(_Memory(array, shape, dtype))
 
 
 def read(array: nd.NDArray) -> np.ndarray:
@@ -60,6 +61,36 @@ def writable(array: nd.NDArray) -> np.ndarray:
     return view(array)
 
 
+class Shared:
+    """A host vector of ours that both MXNet's operators and NumPy use, viewed once and for all."""
+
+    def __init__(self, array: nd.NDArray) -> None:
+        # A view that did not wait would race with a queued operator to allocate the memory.
+        self.array, self._memory = array, writable(array)
+        self._parts: dict[tuple[int, int], nd.NDArray] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shared, (self.array,)
+
+    def finished(self) -> np.ndarray:
+        """Its memory, once the operators that write to it have ended."""
+        self.array.wait_to_read()
+        return self._memory
+
+    def unsynchronized(self) -> np.ndarray:
+        """Its memory, for parts that no operator is using."""
+        return self._memory
+
+    def part(self, span: slice) -> nd.NDArray:
+        """A slice, for operators. Those of the last few hundred spans are kept."""
+        key = span.start, span.stop
+        if key not in self._parts:
+            if len(self._parts) > 512:
+                self._parts.clear()
+            self._parts[key] = self.array[span]
+        return self._parts[key]
+
+
 def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> nd.NDArray:
     """An uninitialized array. Unlike `nd.empty`, it takes an extent of 0 to mean 0."""
     if 0 in shape:
@@ -71,7 +102,7 @@ def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> n
 def from_numpy(values: np.ndarray, ctx: mx.Context) -> nd.NDArray:
     """A copy that keeps its dtype. `nd.array` would not, and `nd.from_numpy` aborts at exit."""
     array = empty(values.shape, host_context(ctx), values.dtype)
-    view(array)[...] = values
+    view(array, values.shape, values.dtype)[...] = values
     return array.as_in_context(ctx)
 
 

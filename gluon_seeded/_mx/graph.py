@@ -71,9 +71,13 @@ def record(inputs: Sequence[nd.NDArray], outputs: Sequence[nd.NDArray], backward
     )
 
 
-def dense_gradient(array: nd.NDArray) -> nd.NDArray:
-    """A view whose gradient arrives dense. A node refuses the sparse one of `sparse.dot`."""
-    return array.reshape(array.shape) if array.size else array
+def dense_gradient(array: nd.NDArray, shape: tuple[int, ...]) -> nd.NDArray:
+    """A view of a matrix whose gradient arrives dense: a node refuses that of `sparse.dot`."""
+    if len(shape) != 2 or 0 in shape:
+        return array
+    handle, extents = ctypes.c_void_p(), (ctypes.c_int64 * 2)(*shape)
+    check_call(_LIB.MXNDArrayReshape64(array.handle, 2, extents, False, ctypes.byref(handle)))
+    return nd.NDArray(handle)
 
 
 def current_sweep() -> Sweep:

@@ -22,7 +22,6 @@ class Seeded(NamedTuple):
 
     @property
     def level(self) -> float | None:
-        """The value at every position, if they are all the same."""
         return self.scale if self.kind == generator.CONSTANT or not self.scale else None
 
     def fill(self, start: int, out: np.ndarray) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 import mxnet as mx
 from mxnet import gluon
 
-from .. import Regrow, Trainer, backend, convert, summary
+from .. import Recipe, Trainer, backend, convert, summary
 from .data import DataError, Split, load_digits, load_idx_folder
 from .progress import progress
 from .training import accuracy, batches, fit, lenet
 
-BATCH = 100
+BATCH, RATE = 100, 0.003
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -49,12 +49,9 @@ def _run(name: str, net: gluon.Block, train: Split, test: Split, epochs: int, se
     mx.random.seed(seed)
     net.initialize(mx.init.Xavier())
     steps = epochs * math.ceil(len(train.labels) / BATCH)
-    # Few values must each move further, so the seeded net takes the larger learning rate.
-    rate = 0.02 if name == "seeded" else 0.003
-    options = {"lr_scheduler": mx.lr_scheduler.CosineScheduler(steps, rate), "learning_rate": rate}
+    options = {"lr_scheduler": mx.lr_scheduler.CosineScheduler(steps, RATE), "learning_rate": RATE}
     if name == "seeded":
-        rule = Regrow(total_steps=steps)
-        trainer = Trainer(net.collect_params(), "adam", options, selection=rule, delta_decay=0.03)
+        trainer = Trainer(net.collect_params(), "adam", options, recipe=Recipe(steps))
     else:
         net.hybridize(static_alloc=True, static_shape=True)
         trainer = gluon.Trainer(net.collect_params(), "adam", options)

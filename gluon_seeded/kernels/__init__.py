@@ -16,6 +16,8 @@ from .interface import TILE, Base, Weight, position_dtype, spans
 __all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
 
 
+_SPARSE_COST = (5, 200)
+"""What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
 _cores: set[int] = set()
 
 
@@ -105,7 +107,9 @@ def matmul(
 ) -> np.ndarray:
     """W @ x, or W.T @ x"""
     out = _buffer(out, groups * w.cols if transposed else w.rows, x.shape[1])
-    _active.matmul(w, x, out, groups, transposed)
+    dearer = _SPARSE_COST[_active is reference]
+    is_sparse = w.base.level == 0 and len(w.delta) * dearer < w.rows * w.cols
+    (_active.sparse_matmul if is_sparse else _active.matmul)(w, x, out, groups, transposed)
     return out
 
 

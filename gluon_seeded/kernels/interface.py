@@ -14,6 +14,10 @@ TILE = 1 << 17
 class Base(Protocol):
     """The values under a weight's deltas. Its twin is an entry of the table in c/bases.h."""
 
+    @property
+    def level(self) -> float | None:
+        """The value at every position, if they are all the same."""
+
     def fill(self, start: int, out: np.ndarray) -> None:
         """Write the values at consecutive flat positions, from `start`, to the vector `out`."""
 

@@ -76,15 +76,31 @@ def matmul(w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: b
             np.matmul(tile, x[features], out=out[rows])
 
 
+def sparse_matmul(w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool) -> None:
+    """`matmul` for a base of zero"""
+    assert w.positions is not None
+    out[:] = 0
+    for part in spans(0, len(w.delta), TILE // max(1, x.shape[1])):
+        rows, features = _coordinates(w, w.positions[part], groups)
+        sources, targets = (rows, features) if transposed else (features, rows)
+        order = np.argsort(targets, kind="stable")
+        distinct, starts = np.unique(targets[order], return_index=True)
+        out[distinct] += np.add.reduceat(x[sources[order]] * w.delta[part][order, None], starts)
+
+
+def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each position's row, and the input feature that it meets."""
+    rows, cols = np.divmod(positions.astype(np.int64), w.cols)
+    return rows, cols + rows // (w.rows // groups) * w.cols if groups > 1 else cols
+
+
 def sampled(w: Weight, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int) -> None:
     """out += (dy @ x.T).flat[positions]"""
     if w.positions is None:
         outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups)
         return
     for part in spans(0, len(out), TILE // max(1, x.shape[1])):
-        rows, cols = np.divmod(w.positions[part].astype(np.int64), w.cols)
-        if groups > 1:
-            cols += rows // (w.rows // groups) * w.cols
+        rows, cols = _coordinates(w, w.positions[part], groups)
         out[part] += np.einsum("kn,kn->k", dy.take(rows, 0), x.take(cols, 0))
 
 

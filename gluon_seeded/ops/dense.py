@@ -35,7 +35,7 @@ def dense(
     columns = Columns.of(x)
     inputs = columns.values if columns else feature_major(arrays.read(x), w.cols)
     outputs = columns.times(w) if columns else device.matmul(ctx, w, inputs)
-    y = call.output(*(x.shape[:1] if flatten else x.shape[:-1]), w.rows)
+    y = call.output(*x.shape[: 1 if flatten else -1], w.rows)
     batch_major(outputs, y)
     if bias is not None:
         y += kernels.rows(call.matrices[1], slice(0, w.rows))[:, 0]
@@ -50,7 +50,7 @@ def dense(
         source = SparseOuter(heads, columns) if columns else Outer(heads, inputs)
         return [source] if len(matrices) == 1 else [source, Whole(dy.reshape(-1, w.rows).sum(0))]
 
-    return call.finish([x], backward, matrix and y.ndim == 2)
+    return call.finish([x], backward, matrix)
 
 
 def feature_major(values: np.ndarray, features: int) -> np.ndarray:

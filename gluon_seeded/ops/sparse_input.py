@@ -24,7 +24,7 @@ class Columns:
     @classmethod
     def of(cls, x: nd.NDArray) -> Columns | None:
         """None if the input is better made dense."""
-        if x.stype != "csr":
+        if not isinstance(x, nd.sparse.CSRNDArray):
             return None
         data, indices, starts = (arrays.read(part) for part in (x.data, x.indices, x.indptr))
         numbers, places = np.unique(indices[: len(data)], return_inverse=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -33,29 +33,34 @@ class Adaptation:
     """The entries that headroom gave each weight, and how many of those are still to go."""
 
     @contextlib.contextmanager
-    def rates(self, optimizer: Optimizer, step: int, members: Sequence[Member]) -> Iterator[None]:
-        """For one step, show the optimizer an `lr_mult` that holds the recipe's factors."""
+    def rates(self, optimizer: Optimizer, step: int) -> Iterator[None]:
+        """For one step, show the optimizer an `lr_mult` that holds the recipe's taper."""
         if step - 1 == self.recipe.total_steps:
             message = f"Training has passed the Recipe's total_steps of {step - 1}"
             warnings.warn(f"{message}, and goes on at a tenth of its rate.", stacklevel=2)
         schedule = optimizer.lr_scheduler
         self.peak_rate = max(self.peak_rate, optimizer.lr if schedule is None else schedule.base_lr)
         params, taper = optimizer.param_dict, formulas.taper(self.recipe, step)
-        boosts = {}
-        if not optimizers.follows_gradient(optimizer):
-            boosts = {m.index: self._boost(step, m, self.peak_rate) for m in members}
-        optimizer.param_dict = {
-            index: SimpleNamespace(
-                name=param.name,
-                lr_mult=param.lr_mult * taper * boosts.get(index, 1),
-                wd_mult=param.wd_mult,
-            )
-            for index, param in params.items()
-        }
+        optimizer.param_dict = (
+            {
+                index: SimpleNamespace(
+                    name=param.name, lr_mult=param.lr_mult * taper, wd_mult=param.wd_mult
+                )
+                for index, param in params.items()
+            }
+            if taper < 1
+            else params
+        )
         try:
             yield
         finally:
             optimizer.param_dict = params
+
+    def gain(self, optimizer: Optimizer, step: int, member: Member) -> float:
+        """Adam and its kin step by about the rate, so one factor serves a whole weight."""
+        if optimizers.follows_gradient(optimizer) or not optimizers.can_be_boosted(optimizer):
+            return 1.0
+        return float(self._boost(step, member, self.peak_rate))
 
     def gradient_boost(
         self, optimizer: Optimizer, step: int, arena: Arena, member: Member

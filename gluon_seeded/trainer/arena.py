@@ -62,11 +62,11 @@ class Arena:
         spans = _spans([len(weight.slice) for weight in indices])
         self.members = {w: Member(w, i, span) for (w, i), span in zip(indices.items(), spans)}
         self._home = arrays.host_context(next(iter(indices)).list_ctx()[0])
-        self._scratch = nd.empty(spans[-1].stop, self._home)
+        self._scratch = arrays.Shared(nd.empty(spans[-1].stop, self._home))
         self._ages = np.zeros(spans[-1].stop, np.uint16)
         self._records: dict[str, np.ndarray] = {}
         """The optional arrays of a `History`, each made when it is first needed."""
-        self._states: list[nd.NDArray] = []
+        self._states: list[arrays.Shared] = []
         for member in self.members.values():
             self._start(member)
             if member.weight in histories:
@@ -85,11 +85,11 @@ class Arena:
     def tidy(self) -> None:
         """Shrink the process, so that the next phase's temporaries do not add to the last one's."""
         if len(self._ages) > kernels.TILE:
-            arrays.discard(arrays.writable(self._scratch))
+            arrays.discard(self._scratch.finished())
             arrays.release_freed_memory()
 
     def history(self, member: Member) -> History:
-        state = [arrays.writable(array)[member.span] for array in self._states]
+        state = [array.finished()[member.span] for array in self._states]
         records = {name: array[member.span] for name, array in self._records.items()}
         return History(member.positions, self._ages[member.span], state, **records)
 
@@ -114,7 +114,7 @@ class Arena:
     def bytes_of(self, weight: SeededWeight) -> int:
         member = self.members[weight]
         _, ages, state, *records = self.history(member)
-        held = [ages, *state, *records, arrays.view(self._scratch)[member.span]]
+        held = [ages, *state, *records, self._scratch.unsynchronized()[member.span]]
         return sum(array.nbytes for array in held if array is not None)
 
     def runs(self, members: Sequence[Member]) -> list[list[Member]]:
@@ -139,20 +139,18 @@ class Arena:
         `boost` gives factors for a member's gradient, if there are any.
         """
         # No wait: the updates queued before this one work on other spans.
-        scratch = arrays.view(self._scratch)
+        scratch = self._scratch.unsynchronized()
         for member in run:
             kernels.tracked_values(member.weight.slice.read(), scratch[member.span])
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
-        grads = [
-            member.weight.slice.grads[0]
-            if (factors := boost(member)) is None
-            else arrays.from_numpy(factors * _gradient(member), self._home)
-            for member in run
-        ]
-        grad = grads[0] if len(grads) == 1 else nd.concat(*grads, dim=0)
+        factors = [boost(member) for member in run]
+        grad = run[0].weight.slice.grads[0]
+        if len(run) > 1 or factors[0] is not None:
+            parts = [_gradient(m) if f is None else f * _gradient(m) for m, f in zip(run, factors)]
+            grad = arrays.from_numpy(np.concatenate(parts), self._home)
         with self._sparing_idle_rows(run[0]):
             self._optimizer.update_multi_precision(
-                index, self._scratch[span], grad, self._state(span)
+                index, self._scratch.part(span), grad, self._state(span)
             )
         counts = private.update_counts(self._optimizer)
         counts.update({member.index: counts[index] for member in run[1:]})
@@ -164,18 +162,21 @@ class Arena:
             yield
             return
         stored, held = member.weight.slice, [self._scratch, *self._states]
-        rows = stored.matrix.indices // stored.matrix.cols
-        active = rows[_gradient(member) != 0]
-        idle = member.span.start + np.flatnonzero(~np.isin(rows, active))
-        before = [arrays.writable(array)[idle] for array in held]
+        w, moved = stored.matrix, np.flatnonzero(_gradient(member))
+        rows = np.unique((moved if w.positions is None else w.positions[moved]) // w.cols)
+        live = w.entries_in_rows(rows.astype(np.int64))[0]
+        before = [array.finished()[member.span].copy() for array in held]
         yield
         for array, values in zip(held, before):
-            arrays.writable(array)[idle] = values
+            values[live] = array.finished()[member.span][live]
+            array.finished()[member.span] = values
 
-    def commit(self, members: Sequence[Member], delta_decay: float) -> None:
-        """Turn what `optimize` did to these members into changes of their deltas."""
-        optimizer, scratch = self._optimizer, arrays.writable(self._scratch)
-        states = [arrays.writable(array) for array in self._states]
+    def commit(
+        self, members: Sequence[Member], delta_decay: float, gain: Callable[[Member], float]
+    ) -> None:
+        """Turn what `optimize` did to these members, times their `gain`, into new deltas."""
+        optimizer, scratch = self._optimizer, self._scratch.finished()
+        states = [array.finished() for array in self._states]
         for member in members:
             stored, span = member.weight.slice, member.span
             state, ages = [array[span] for array in states], self._ages[span]
@@ -183,7 +184,10 @@ class Arena:
             # Only an entry that arrived late is younger than its array.
             late = stored.movable or member.has_newcomers
             updates = private.update_counts(optimizer).get(member.index, 1) if late else 1
-            step = optimizers.Step(stored, scratch[span], ages, state, lr, wd, updates)
+            step = optimizers.Step(
+                stored, scratch[span], ages, state, lr, wd, updates, gain(member)
+            )
+            lr *= step.gain
             keep = max(0.0, 1 - lr * delta_decay * member.weight.wd_mult)
             optimizers.commit(optimizer, step, keep)
             if wd and stored.movable:
@@ -201,7 +205,7 @@ class Arena:
         )
         # Optimizers may start a state from the weight's value, as DCASGD does.
         firsts = {w: self._newcomers_state(w, move) for w, move in moves.items()}
-        scratch = arrays.writable(self._scratch)
+        scratch = self._scratch.finished()
 
         def rearrange(array: np.ndarray, fresh: Mapping[SeededWeight, Any]) -> None:
             # The scratch array serves, unless a state has a wider type than it.
@@ -217,7 +221,7 @@ class Arena:
 
         for number, state in enumerate(self._states):
             fresh = {w: first[number] for w, first in firsts.items() if first}
-            rearrange(arrays.writable(state), fresh)
+            rearrange(state.finished(), fresh)
         for array in (self._ages, *self._records.values()):
             rearrange(array, {})
         firsts.clear()
@@ -244,7 +248,7 @@ class Arena:
                 history.squares[entries] = square * (1 - _MEMORY**steps)
 
     def _state(self, span: slice) -> Any:
-        return optimizers.rebuilt(self._state_form, (array[span] for array in self._states))
+        return optimizers.rebuilt(self._state_form, (array.part(span) for array in self._states))
 
     def _record(self, name: str) -> np.ndarray:
         if name not in self._records:
@@ -264,17 +268,19 @@ class Arena:
 
     def _start(self, member: Member) -> None:
         w, span = member.weight.slice.read(), member.span
-        kernels.tracked_values(w, arrays.writable(self._scratch)[span])
-        state = optimizers.first_state(self._optimizer, member.index, self._scratch[span])
+        kernels.tracked_values(w, self._scratch.finished()[span])
+        state = optimizers.first_state(self._optimizer, member.index, self._scratch.part(span))
         first = optimizers.leaves(state)
         if not span.start:
             self._state_form = optimizers.rebuilt(state, itertools.count())
-            self._states = [nd.empty(len(self._ages), self._home, leaf.dtype) for leaf in first]
+            self._states = [
+                arrays.Shared(nd.empty(len(self._ages), self._home, leaf.dtype)) for leaf in first
+            ]
         if len(first) != len(self._states):
             name = type(self._optimizer).__name__
             raise ValueError(f"{name} cannot run on slices: its state differs between weights")
         for array, leaf in zip(self._states, first):
-            arrays.writable(array)[span] = arrays.writable(leaf)
+            array.finished()[span] = arrays.writable(leaf)
 
     def _recall(self, member: Member, history: History) -> None:
         """Take over the history of those positions that are still tracked."""
@@ -289,7 +295,7 @@ class Arena:
             _, old, new = np.intersect1d(before, member.weight.indices, True, return_indices=True)
         pairs = [
             (self._ages, history.ages),
-            *zip(map(arrays.writable, self._states), history.state),
+            *zip((state.finished() for state in self._states), history.state),
         ]
         records = {"decayed": history.decayed, "squares": history.squares}
         pairs += [(self._record(name), held) for name, held in records.items() if held is not None]
@@ -299,7 +305,7 @@ class Arena:
 
 
 def _gradient(member: Member) -> np.ndarray:
-    return arrays.writable(member.weight.slice.grads[0])
+    return member.weight.slice.gradient()
 
 
 def _spans(counts: list[int]) -> list[slice]:

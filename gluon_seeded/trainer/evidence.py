@@ -7,7 +7,6 @@ from typing import Union
 
 import numpy as np
 
-from .._mx import arrays
 from ..core import Matrix
 from ..core.sources import Rows
 from ..distributed import Cluster
@@ -23,6 +22,7 @@ class Watch:
 
     def __init__(self, positions: np.ndarray, sums: np.ndarray, squares: np.ndarray, steps: int):
         self.positions, self.sums, self.squares, self.steps = positions, sums, squares, steps
+        self._probed: tuple[np.ndarray | None, np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def start(cls, w: Matrix, nominated: np.ndarray) -> Watch:
@@ -34,20 +34,23 @@ class Watch:
         """Count what backward has left. `scale` takes the slice's gradient to the optimizer's."""
         gradient, watched = np.zeros(len(self.positions), np.float32), weight.watched
         if watched is not None and watched.matrix.positions is self.positions:
-            for grad, fresh in zip(watched.grads, watched.freshness()):
-                memory = arrays.writable(grad)
+            for replica, fresh in enumerate(watched.freshness()):
+                memory = watched.gradient(replica)
                 gradient += memory if fresh else 0
                 memory[:] = 0
         if cluster is not None:
             cluster.add_up(gradient)
         # A few tracked positions are watched too. They show how much clipping, the trainer's or
         # the user's own, has scaled the slice's gradient.
-        probes, entries = _probes(weight.matrix)
-        places = np.searchsorted(self.positions, probes)
-        found = self.positions.take(places, mode="clip") == probes
-        raw = abs(gradient[places[found]]).sum()
+        if self._probed is None or self._probed[0] is not weight.matrix.positions:
+            probes, entries = _probes(weight.matrix)
+            places = np.searchsorted(self.positions, probes)
+            found = self.positions.take(places, mode="clip") == probes
+            self._probed = weight.matrix.positions, places[found], entries[found]
+        _, places, entries = self._probed
+        raw = abs(gradient[places]).sum()
         if raw > 0:
-            scale *= abs(arrays.writable(weight.grads[0])[entries[found]]).sum() / raw
+            scale *= abs(weight.gradient()[entries]).sum() / raw
         gradient *= np.float32(scale)
         self.sums += gradient
         self.squares += np.square(gradient, out=gradient)

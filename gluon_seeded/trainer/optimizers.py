@@ -12,7 +12,6 @@ from mxnet import nd
 from mxnet import optimizer as opt
 
 from .. import kernels
-from .._mx import arrays
 from ..weight.storage import Slice
 
 _REFUSED = {
@@ -40,6 +39,11 @@ def is_plain(optimizer: opt.Optimizer) -> bool:
 def follows_gradient(optimizer: opt.Optimizer) -> bool:
     """Whether its step is as long as the gradient. Most others take steps of about the rate."""
     return isinstance(optimizer, (opt.SGD, opt.NAG, opt.DCASGD, opt.SGLD))
+
+
+def can_be_boosted(optimizer: opt.Optimizer) -> bool:
+    """Whether its change may be multiplied: not if it aims at a value, or stops at one."""
+    return not isinstance(optimizer, opt.Ftrl) and not getattr(optimizer, "clip_weights", None)
 
 
 def warm_state(
@@ -100,6 +104,8 @@ class Step(NamedTuple):
     wd: float
     updates: int
     """The count for which the optimizer corrected the bias of every entry."""
+    gain: float
+    """A factor for the whole update."""
 
 
 def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
@@ -109,26 +115,26 @@ def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
         _redo_nadam(optimizer, step)
     if not is_plain(optimizer) and (lost := np.isnan(step.updated)).any():
         # Adamax divides 0 by 0 for an entry that has never had a gradient, as many new ones have.
-        lost &= arrays.writable(step.weight.grads[0]) == 0
+        lost &= step.weight.gradient() == 0
         step.updated[lost] = kernels.tracked_values(w)[lost]
-    gains = _age_gains(optimizer, step.updates)
+    gains = _age_gains(optimizer, step.updates, step.gain)
     kernels.commit(w, step.updated, step.ages, gains, keep)
-    if isinstance(optimizer, opt.FTML) and (len(gains) > 1 or keep < 1):
+    if isinstance(optimizer, opt.FTML) and (len(gains) > 1 or step.gain != 1 or keep < 1):
         # Its state implies a value, -z / d, and would pull the weight back to the uncorrected one.
         d, _, z = step.state
         z[:] = -d * kernels.tracked_values(w)
 
 
-def _age_gains(optimizer: opt.Optimizer, updates: int) -> np.ndarray:
-    """By an entry's age, the factor that gives its step its own bias correction."""
+def _age_gains(optimizer: opt.Optimizer, updates: int, gain: float) -> np.ndarray:
+    """By an entry's age, `gain` times the factor that gives its step its own bias correction."""
     if isinstance(optimizer, (opt.Adam, opt.FTML)):
         table = _corrections(optimizer.beta1, optimizer.beta2)
     elif isinstance(optimizer, opt.Adamax):
         table = _corrections(optimizer.beta1, 0.0)
     else:
-        return _NO_GAINS
+        return _NO_GAINS if gain == 1 else np.full(1, gain, np.float32)
     table = table[: max(1, updates)]
-    return table / table[-1]
+    return table / (table[-1] / np.float32(gain))
 
 
 def _redo_nadam(nadam: opt.Nadam, step: Step) -> None:
@@ -138,7 +144,7 @@ def _redo_nadam(nadam: opt.Nadam, step: Step) -> None:
         return
     t, (mean, square) = step.ages[late].astype(int) + 1, step.state
     values = kernels.tracked_values(step.weight.matrix)[late]
-    grad = arrays.writable(step.weight.grads[0])[late] * nadam.rescale_grad + step.wd * values
+    grad = step.weight.gradient()[late] * nadam.rescale_grad + step.wd * values
     if nadam.clip_gradient is not None:
         grad = grad.clip(-nadam.clip_gradient, nadam.clip_gradient)
     momenta = nadam.beta1 * (1 - 0.96 ** (np.arange(1, t.max() + 2) * nadam.schedule_decay) / 2)

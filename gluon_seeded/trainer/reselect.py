@@ -11,7 +11,6 @@ import numpy as np
 from mxnet.optimizer import Optimizer
 
 from .. import kernels
-from .._mx import arrays
 from .._mx import trainer as private
 from ..core.sources import Source
 from ..distributed import Cluster
@@ -143,9 +142,7 @@ class Reselection:
         original = np.zeros(len(stored), np.float32)
         for source in weight.capture.sources():
             source.sample(stored.matrix, original)
-        before, after = (
-            np.abs(g).sum(dtype=float) for g in (original, arrays.writable(stored.grads[0]))
-        )
+        before, after = (np.abs(g).sum(dtype=float) for g in (original, stored.gradient()))
         return self._optimizer.rescale_grad * after / before if before else self._scale
 
     def _tiles(

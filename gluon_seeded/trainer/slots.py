@@ -85,7 +85,7 @@ class SeededSlot(Slot):
         return self.param.slice.grads
 
     def gradient_values(self) -> np.ndarray:
-        return arrays.writable(self.grads()[0])
+        return self.param.slice.gradient()
 
     def clear_gradient(self, replica: int) -> None:
         super().clear_gradient(replica)

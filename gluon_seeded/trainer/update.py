@@ -47,7 +47,7 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
     _refuse_non_finite([slot.name for slot in seeded if not is_finite(slot.gradient_values())])
     members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
     step, adaptation = state.steps + 1, state.adaptation
-    rates = adaptation.rates(optimizer, step, members) if adaptation else contextlib.nullcontext()
+    rates = adaptation.rates(optimizer, step) if adaptation else contextlib.nullcontext()
     with autograd.pause(), rates:
         scale = _clip(due, state.clip_global_norm) * optimizer.rescale_grad
         calls = {s.index: partial(_update, state, s) for s in due if not isinstance(s, SeededSlot)}
@@ -63,7 +63,8 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
         state.steps = step
         try:
             if arena is not None:
-                arena.commit(members, state.delta_decay)
+                gain = partial(adaptation.gain, optimizer, step) if adaptation else lambda _: 1.0
+                arena.commit(members, state.delta_decay, gain)
                 selection = Reselection(
                     state.rule, arena, state.evidence, optimizer, cluster, scale
                 )

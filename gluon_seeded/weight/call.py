@@ -33,15 +33,15 @@ class Call:
 
     def output(self, *shape: int) -> np.ndarray:
         """The memory of the result, for the operator to fill."""
-        self._result = arrays.empty(shape, arrays.host_context(self.ctx))
-        return arrays.view(self._result)
+        self._result, self._shape = arrays.empty(shape, arrays.host_context(self.ctx)), shape
+        return arrays.view(self._result, shape, np.float32)
 
     def finish(
         self, inputs: Sequence[nd.NDArray], backward: Backward, matrix: bool = False
     ) -> nd.NDArray:
         """The result in the call's context, recorded if autograd is recording.
 
-        A `matrix` may go on to a sparse product.
+        With `matrix`, a result of two axes may go on to a sparse product.
         """
         result = self._result
         if not arrays.is_host(self.ctx):
@@ -64,7 +64,7 @@ class Call:
             variables = [variable.copyto(self.ctx) for variable in variables]
         if inputs or variables:
             graph.record([*inputs, *variables], [result], differentiate)
-        return graph.dense_gradient(result) if matrix else result
+        return graph.dense_gradient(result, self._shape) if matrix else result
 
 
 class _Use:

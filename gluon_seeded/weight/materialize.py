@@ -30,7 +30,7 @@ def materialize(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
     if w.size > MAX_ARRAY:
         raise ValueError(f"{weight.name} has {w.size} values, and an NDArray holds under 2^31")
     kernels.rows(w, slice(0, w.rows), call.output(*w.shape))
-    result = call.finish([], lambda _, gradient, __: [Whole(gradient)], len(w.shape) == 2)
+    result = call.finish([], lambda _, gradient, __: [Whole(gradient)], matrix=True)
     built = getattr(_region, "built", None)
     if built is not None and arrays.is_host(result.ctx):
         built.append((weight, result.detach()))
@@ -116,8 +116,8 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
                 gradient[...] = head
 
     graph.record(found, outputs, refill)
-    gated = iter(outputs)
-    return _map_arrays(results, lambda _: arrays.flavoured(graph.dense_gradient(next(gated))))
+    gated = (graph.dense_gradient(array, array.shape) for array in outputs)
+    return _map_arrays(results, lambda _: arrays.flavoured(next(gated)))
 
 
 def _map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:

@@ -29,6 +29,7 @@ class Slice:
     values: nd.NDArray
     grads: list[nd.NDArray]
     _variables: list[nd.NDArray]
+    _gradients: list[arrays.Shared]
 
     def __init__(
         self,
@@ -104,7 +105,7 @@ class Slice:
 
     def _bind(self, matrix: Matrix, values: nd.NDArray, grads: list[nd.NDArray]) -> None:
         self.matrix = matrix._replace(delta=arrays.view(values))
-        self.values, self.grads = values, grads
+        self.values, self.grads, self._gradients = values, grads, list(map(arrays.Shared, grads))
         self._renew_variables()
 
     # Gradients
@@ -113,13 +114,20 @@ class Slice:
         """What autograd differentiates, for each context. Gradients are allocated on first use."""
         with _allocating:
             if not self._variables:
-                self.grads = self.grads or [nd.zeros(len(self), home) for home in self._homes]
+                if not self.grads:
+                    self.grads = [nd.zeros(len(self), home) for home in self._homes]
+                    self._gradients = list(map(arrays.Shared, self.grads))
                 # The kernels read `values` in every context: the others are never touched.
                 others = [nd.empty(len(self), home) for home in self._homes[1:]]
                 variables = [self.values.detach(), *others]
                 autograd.mark_variables(variables, self.grads, self.grad_req)
                 self._variables = variables
             return self._variables
+
+    def gradient(self, replica: int = 0) -> np.ndarray:
+        """The memory of one context's gradient."""
+        self.variables()
+        return self._gradients[replica].finished()
 
     def watch(self, positions: np.ndarray | None) -> None:
         if positions is None:

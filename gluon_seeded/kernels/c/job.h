@@ -38,6 +38,7 @@ typedef void (*Loop)(Job *);
 typedef struct {
     Loop fill, take_rows, tracked_values, commit;
     Loop matmul, matmul_transposed, sampled, outer, transpose;
+    Loop sparse_matmul, sparse_transposed;
 } Loops;
 
 extern const Loops portable_loops;

@@ -217,4 +217,7 @@ static void transpose(Job *job) {
              2.0 * job->length * job->batch);
 }
 
-const Loops LOOPS = {fill, take_rows, tracked_values, commit, matmul, matmul_transposed, sampled, outer, transpose};
+#include "sparse.h"
+
+const Loops LOOPS = {fill,    take_rows, tracked_values, commit,        matmul,           matmul_transposed,
+                     sampled, outer,     transpose,      sparse_matmul, sparse_transposed};

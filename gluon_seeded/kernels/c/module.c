@@ -145,7 +145,7 @@ FUNCTION(commit) {
     return finish(&call, loops->commit, 1);
 }
 
-FUNCTION(matmul) {
+static PyObject *product(PyObject *args, int sparse) {
     PyObject *x, *out;
     long long groups;
     int transposed;
@@ -153,8 +153,12 @@ FUNCTION(matmul) {
     int64_t features = open_groups(&call, groups);
     job->x = floats(&call, x, 0, transposed ? &job->w.rows : &features, &job->batch);
     job->out = floats(&call, out, PyBUF_WRITABLE, transposed ? &features : &job->w.rows, &job->batch);
-    return finish(&call, transposed ? loops->matmul_transposed : loops->matmul, job->batch > 0);
+    require(&call, !sparse || job->w.positions, "a sparse product needs positions");
+    const Loop choices[2][2] = {{loops->matmul, loops->matmul_transposed}, {loops->sparse_matmul, loops->sparse_transposed}};
+    return finish(&call, choices[sparse][transposed], job->batch > 0);
 }
+FUNCTION(matmul) { return product(args, 0); }
+FUNCTION(sparse_matmul) { return product(args, 1); }
 
 static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups) {
     int64_t features = open_groups(call, groups);
@@ -215,7 +219,7 @@ FUNCTION(allow_core) {
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),
                                   ENTRY(matmul),  ENTRY(sampled),   ENTRY(outer),          ENTRY(transpose),
-                                  ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
+                                  ENTRY(sparse_matmul), ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -1,0 +1,88 @@
+"""The stock nets of the accuracy benchmarks. Each takes a width, where 1 is the full one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mxnet import gluon
+from mxnet.gluon import nn
+
+ALPHABET, CONTEXT = 65, 32
+
+
+def _chain(*blocks: nn.HybridBlock) -> nn.HybridSequential:
+    net = nn.HybridSequential()
+    net.add(*blocks)
+    return net
+
+
+def _scaled(width: float, *sizes: int) -> list[int]:
+    return [max(1, round(width * size)) for size in sizes]
+
+
+def _as_image() -> nn.HybridBlock:
+    return nn.HybridLambda(lambda F, x: x.reshape((-1, 1, 28, 28)))
+
+
+def mlp(width: float) -> nn.HybridSequential:
+    """LeNet-300-100. A narrow one keeps 20 units in its second layer, which cost little."""
+    first, second = _scaled(width, 300, 100)
+    return _chain(nn.Dense(first, "relu"), nn.Dense(max(second, 20), "relu"), nn.Dense(10))
+
+
+def lenet5(width: float) -> nn.HybridSequential:
+    """Caffe's LeNet-5."""
+    first, second, third = _scaled(width, 20, 50, 500)
+    stages = [(nn.Conv2D(channels, 5), nn.MaxPool2D()) for channels in (first, second)]
+    return _chain(_as_image(), *stages[0], *stages[1], nn.Dense(third, "relu"), nn.Dense(10))
+
+
+def convnet(width: float) -> nn.HybridSequential:
+    *channels, hidden = _scaled(width, 16, 32, 64, 64)
+    net = _chain(_as_image())
+    for size, kernel, stride in zip(channels, (5, 3, 3), (3, 2, 2)):
+        net.add(nn.Conv2D(size, kernel, stride, kernel // 2, use_bias=False))
+        net.add(nn.BatchNorm(), nn.Activation("relu"))
+    net.add(nn.Dense(hidden, "relu"), nn.Dense(10))
+    return net
+
+
+def lstm(width: float) -> nn.HybridSequential:
+    embedded, hidden = _scaled(width, 32, 128)
+    recurrent = gluon.rnn.LSTM(hidden, layout="NTC", input_size=embedded)
+    return _chain(nn.Embedding(ALPHABET, embedded), recurrent, nn.Dense(ALPHABET, flatten=False))
+
+
+class _Positions(nn.HybridBlock):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(CONTEXT, size)
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        return F.broadcast_add(x, self.table(F.arange(CONTEXT)).expand_dims(0))
+
+
+class _Attention(nn.HybridBlock):
+    """A causal Transformer layer with two heads."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self.first, self.second = size, nn.LayerNorm(), nn.LayerNorm()
+        self.qkv, self.mix = nn.Dense(3 * size, flatten=False), nn.Dense(size, flatten=False)
+        self.feed = _chain(nn.Dense(4 * size, "relu", flatten=False), nn.Dense(size, flatten=False))
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        heads = self.qkv(self.first(x)).reshape((0, 0, 2, -1)).swapaxes(1, 2).reshape((-3, 0, 0))
+        q, k, v = heads.split(3, axis=2)
+        time = F.arange(CONTEXT)
+        future = F.broadcast_greater(time.reshape((1, 1, -1)), time.reshape((1, -1, 1)))
+        scores = F.batch_dot(q, k, transpose_b=True) / (self.size / 2) ** 0.5
+        mixed = F.batch_dot(F.broadcast_sub(scores, 1e9 * future).softmax(), v)
+        x = x + self.mix(mixed.reshape((-4, -1, 2, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3)))
+        return x + self.feed(self.second(x))
+
+
+def transformer(width: float) -> nn.HybridSequential:
+    size = 2 * _scaled(width, 32)[0]
+    body = _Positions(size), _Attention(size), _Attention(size), nn.LayerNorm()
+    return _chain(nn.Embedding(ALPHABET, size), *body, nn.Dense(ALPHABET, flatten=False))
