@@ -10,7 +10,7 @@ from mxnet.gluon import nn
 ALPHABET, CONTEXT = 65, 32
 
 
-def _chain(*blocks: nn.HybridBlock) -> nn.HybridSequential:
+def chain(*blocks: nn.HybridBlock) -> nn.HybridSequential:
     net = nn.HybridSequential()
     net.add(*blocks)
     return net
@@ -27,19 +27,19 @@ def _as_image() -> nn.HybridBlock:
 def mlp(width: float) -> nn.HybridSequential:
     """LeNet-300-100. A narrow one keeps 20 units in its second layer, which cost little."""
     first, second = _scaled(width, 300, 100)
-    return _chain(nn.Dense(first, "relu"), nn.Dense(max(second, 20), "relu"), nn.Dense(10))
+    return chain(nn.Dense(first, "relu"), nn.Dense(max(second, 20), "relu"), nn.Dense(10))
 
 
 def lenet5(width: float) -> nn.HybridSequential:
     """Caffe's LeNet-5."""
     first, second, third = _scaled(width, 20, 50, 500)
     stages = [(nn.Conv2D(channels, 5), nn.MaxPool2D()) for channels in (first, second)]
-    return _chain(_as_image(), *stages[0], *stages[1], nn.Dense(third, "relu"), nn.Dense(10))
+    return chain(_as_image(), *stages[0], *stages[1], nn.Dense(third, "relu"), nn.Dense(10))
 
 
 def convnet(width: float) -> nn.HybridSequential:
     *channels, hidden = _scaled(width, 16, 32, 64, 64)
-    net = _chain(_as_image())
+    net = chain(_as_image())
     for size, kernel, stride in zip(channels, (5, 3, 3), (3, 2, 2)):
         net.add(nn.Conv2D(size, kernel, stride, kernel // 2, use_bias=False))
         net.add(nn.BatchNorm(), nn.Activation("relu"))
@@ -50,7 +50,7 @@ def convnet(width: float) -> nn.HybridSequential:
 def lstm(width: float) -> nn.HybridSequential:
     embedded, hidden = _scaled(width, 32, 128)
     recurrent = gluon.rnn.LSTM(hidden, layout="NTC", input_size=embedded)
-    return _chain(nn.Embedding(ALPHABET, embedded), recurrent, nn.Dense(ALPHABET, flatten=False))
+    return chain(nn.Embedding(ALPHABET, embedded), recurrent, nn.Dense(ALPHABET, flatten=False))
 
 
 class _Positions(nn.HybridBlock):
@@ -62,27 +62,35 @@ class _Positions(nn.HybridBlock):
         return F.broadcast_add(x, self.table(F.arange(CONTEXT)).expand_dims(0))
 
 
-class _Attention(nn.HybridBlock):
-    """A causal Transformer layer with two heads."""
+class Attention(nn.HybridBlock):
+    """A causal Transformer layer."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, heads: int = 2, context: int = CONTEXT) -> None:
         super().__init__()
+        self.heads, self.context = heads, context
         self.size, self.first, self.second = size, nn.LayerNorm(), nn.LayerNorm()
         self.qkv, self.mix = nn.Dense(3 * size, flatten=False), nn.Dense(size, flatten=False)
-        self.feed = _chain(nn.Dense(4 * size, "relu", flatten=False), nn.Dense(size, flatten=False))
+        self.feed = chain(nn.Dense(4 * size, "relu", flatten=False), nn.Dense(size, flatten=False))
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
-        heads = self.qkv(self.first(x)).reshape((0, 0, 2, -1)).swapaxes(1, 2).reshape((-3, 0, 0))
+        heads = (
+            self.qkv(self.first(x))
+            .reshape((0, 0, self.heads, -1))
+            .swapaxes(1, 2)
+            .reshape((-3, 0, 0))
+        )
         q, k, v = heads.split(3, axis=2)
-        time = F.arange(CONTEXT)
+        time = F.arange(self.context)
         future = F.broadcast_greater(time.reshape((1, 1, -1)), time.reshape((1, -1, 1)))
-        scores = F.batch_dot(q, k, transpose_b=True) / (self.size / 2) ** 0.5
+        scores = F.batch_dot(q, k, transpose_b=True) / (self.size / self.heads) ** 0.5
         mixed = F.batch_dot(F.broadcast_sub(scores, 1e9 * future).softmax(), v)
-        x = x + self.mix(mixed.reshape((-4, -1, 2, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3)))
+        x = x + self.mix(
+            mixed.reshape((-4, -1, self.heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3))
+        )
         return x + self.feed(self.second(x))
 
 
 def transformer(width: float) -> nn.HybridSequential:
     size = 2 * _scaled(width, 32)[0]
-    body = _Positions(size), _Attention(size), _Attention(size), nn.LayerNorm()
-    return _chain(nn.Embedding(ALPHABET, size), *body, nn.Dense(ALPHABET, flatten=False))
+    body = _Positions(size), Attention(size), Attention(size), nn.LayerNorm()
+    return chain(nn.Embedding(ALPHABET, size), *body, nn.Dense(ALPHABET, flatten=False))

@@ -61,7 +61,7 @@ def test_dataloader_workers_fork_during_backward():
 
         def with_kernels(x):
             w = net[0].weight.slice.matrix
-            gs.kernels.matmul(w, np.ones((512, 32), "f"))
+            gs.kernels.matmul(w, np.ones((512, 32), "f"), np.empty((w.rows, 32), "f"))
             return x
 
         for _ in range(3):

@@ -34,62 +34,103 @@ def noise(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "f")
 
 
+CLOSE = {"rtol": 1e-4, "atol": 5e-4}
+PLAIN = None, False, 0  # no bias, no ReLU, no overlap
 SHARES = st.sampled_from([0, 0.01, 0.3, 1])
 KINDS = st.sampled_from([generator.UNIFORM, generator.NORMAL, generator.CONSTANT])
+
+
+LAYOUTS = st.sampled_from(["plain", "batch-major", "images", "gaps"])
+
+
+def laid_out(matrix, layout):
+    """The same matrix as another strided array."""
+    if layout == "batch-major":
+        return np.ascontiguousarray(matrix.T).T
+    if layout == "gaps":
+        return matrix.repeat(2, axis=1)[:, ::2]
+    if layout == "images" and matrix.size:
+        count = max(n for n in (1, 2, 3, 5) if matrix.shape[1] % n == 0)
+        return matrix.reshape(len(matrix), count, -1).swapaxes(0, 1).copy().swapaxes(0, 1)
+    return matrix
+
+
+def product(w, x, groups=1, transposed=False, layout="plain", **more):
+    shape = (groups * w.cols if transposed else w.rows, x.shape[1])
+    out = laid_out(np.full(shape, np.nan, "f"), layout)
+    kernels.matmul(w, laid_out(x, layout), out, groups, transposed, **more)
+    return out.reshape(shape)
+
+
+def check_products(w, dense, batch, groups, layout):
+    height = w.rows // groups
+    x, dy, bias = noise(groups * w.cols, batch), noise(w.rows, batch), noise(w.rows)
+    blocks = dense.reshape(groups, height, w.cols).astype("d")
+    xs, dys = x.reshape(groups, w.cols, batch), dy.reshape(groups, height, batch)
+    expected = np.concatenate(blocks @ xs)
+    assert_allclose(product(w, x, groups, False, layout), expected, **CLOSE)
+    rectified = np.maximum(expected + bias[:, None], 0)
+    assert_allclose(product(w, x, groups, False, layout, bias=bias, relu=True), rectified, **CLOSE)
+    expected = np.concatenate(blocks.swapaxes(1, 2) @ dys)
+    assert_allclose(product(w, dy, groups, True, layout), expected, **CLOSE)
+    gradient = np.concatenate(dys.astype("d") @ xs.swapaxes(1, 2))
+    return laid_out(dy, layout), laid_out(x, layout), gradient
 
 
 @given(
     height=st.integers(1, 140),
     cols=st.integers(1, 600),
-    batch=st.integers(0, 40),
+    batch=st.integers(0, 70),
     groups=st.integers(1, 3),
     share=SHARES,
     kind=KINDS,
     dtype=st.sampled_from("Iq"),
+    layout=LAYOUTS,
 )
-@example(height=800, cols=1300, batch=131, groups=1, share=0.01, kind=1, dtype="I")
-@example(height=7, cols=9001, batch=3, groups=2, share=0.3, kind=2, dtype="q")
-@example(height=200, cols=9, batch=1100, groups=2, share=0.3, kind=1, dtype="I")
-def test_products(loops, height, cols, batch, groups, share, kind, dtype):
+@example(800, 1300, 131, 1, 0.01, 1, "I", "batch-major")
+@example(7, 9001, 3, 2, 0.3, 2, "q", "batch-major")
+@example(200, 9, 1100, 2, 0.3, 1, "I", "images")
+def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout):
     rows = height * groups
     w, dense, positions = build(rows, cols, share, kind, dtype)
-    x, dy = noise(groups * cols, batch), noise(rows, batch)
-    blocks = dense.reshape(groups, height, cols).astype("d")
-    xs, dys = x.reshape(groups, cols, batch), dy.reshape(groups, height, batch)
-    close = {"rtol": 1e-4, "atol": 5e-4}
-
-    assert_allclose(kernels.matmul(w, x, groups), np.concatenate(blocks @ xs), **close)
-    expected = np.concatenate(blocks.swapaxes(1, 2) @ dys)
-    assert_allclose(kernels.matmul(w, dy, groups, transposed=True), expected, **close)
-
-    gradient = np.concatenate(dys.astype("d") @ xs.swapaxes(1, 2))
-    sampled = np.ones(len(positions), "f")
-    kernels.sampled(w, dy, x, sampled, groups)
-    assert_allclose(sampled, 1 + gradient.flat[positions], **close)
-    tile = np.ones((rows - rows // 3, cols), "f")
-    kernels.outer(w, dy, x, rows // 3, tile, groups)
-    assert_allclose(tile, 1 + gradient[rows // 3 :], **close)
-    assert_array_equal(kernels.transpose(x), x.T)
+    dy, x, gradient = check_products(w, dense, batch, groups, layout)
+    other, _, watched = build(rows, cols, 0.05, dtype=dtype)
+    sampled = [np.ones(len(p), "f") for p in (positions, watched)]
+    kernels.sampled(list(zip((w, other), sampled)), dy, x, groups)
+    for found, at in zip(sampled, (positions, watched)):
+        assert_allclose(found, 1 + gradient.flat[at], **CLOSE)
+    for add in (True, False):
+        tile = np.ones((rows - rows // 3, cols), "f")
+        kernels.outer(w, dy, x, rows // 3, tile, groups, add)
+        assert_allclose(tile, add + gradient[rows // 3 :], **CLOSE)
+    assert_array_equal(kernels.transpose(dense), dense.T)
 
 
 @given(
-    height=st.integers(1, 60),
+    height=st.integers(1, 150),
     cols=st.integers(1, 200),
-    batch=st.integers(0, 300),
+    batch=st.integers(0, 200),
     groups=st.integers(1, 3),
-    share=st.sampled_from([0, 0.004, 0.15]),
+    share=st.sampled_from([0, 0.004, 0.15, 1]),
     dtype=st.sampled_from("Iq"),
+    layout=LAYOUTS,
 )
-@example(height=300, cols=700, batch=100, groups=1, share=0.004, dtype="I")
-def test_sparse_products(loops, monkeypatch, height, cols, batch, groups, share, dtype):
-    monkeypatch.setattr(kernels, "_SPARSE_COST", (0, 0))
-    monkeypatch.setattr(kernels._active, "matmul", None)
+@example(300, 40_000, 33, 1, 0.0004, "I", "batch-major")
+def test_a_base_of_zero(loops, monkeypatch, height, cols, batch, groups, share, dtype, layout):
+    monkeypatch.setattr(kernels, "_SPARSE_COST", (1, 1))
     w, dense, _ = build(height * groups, cols, share, dtype=dtype, scale=0)
-    x, dy = noise(groups, cols, batch), noise(groups, height, batch)
-    blocks = dense.reshape(groups, height, cols)
-    for operand, matrices, transposed in ((x, blocks, False), (dy, blocks.swapaxes(1, 2), True)):
-        product = kernels.matmul(w, np.concatenate(operand), groups, transposed)
-        assert_allclose(product, np.concatenate(matrices @ operand), atol=1e-4)
+    assert kernels.is_sparse(w) == (w.positions is not None)
+    check_products(w, dense, batch, groups, layout)
+
+
+def test_the_small_loops(loops):
+    values, sums, squares = noise(20_003), noise(20_003) * 2, np.ones(20_003, "f")
+    kernels.accumulate(values, 3, squares, 0.5, sums)
+    assert_allclose([sums, squares], [5 * values, 0.5 + 9 * values**2], rtol=1e-6)
+    assert_array_equal(kernels.passed(squares, values), np.where(values > 0, squares, 0))
+    values[[5, -1]] = np.nan
+    expected = np.flatnonzero(np.isnan(values) | (abs(values) > 2))
+    assert_array_equal(kernels.peaks(values, 2), expected)
 
 
 @given(rows=st.integers(1, 90), cols=st.integers(1, 500), share=SHARES, kind=KINDS)
@@ -126,15 +167,18 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
     native = kernels.load("native")
     monkeypatch.setattr(kernels, "_active", native)
     w, _, positions = build(500, 700, 0.05, generator.NORMAL)
-    x, dy = noise(700, 50), noise(500, 50)
+    x, dy = noise(700, 300), noise(500, 300)
     results = set()
     for threads in (1, 2, 7):
         native.configure(threads, True)
         sampled = np.zeros(len(positions), "f")
-        kernels.sampled(w, dy, x, sampled)
-        outputs = kernels.matmul(w, x), kernels.matmul(w, dy, transposed=True), sampled
-        faded = w._replace(base=Seeded.constant(0))
-        outputs += kernels.matmul(faded, x), kernels.matmul(faded, dy, transposed=True)
+        kernels.sampled([(w, sampled)], dy, x)
+        outputs = [sampled]
+        for each in (w, w._replace(base=Seeded.constant(0))):
+            lines = np.zeros((100, 306), "f")
+            overlapping = np.ndarray((100, 7, 300), "f", lines, 0, (*lines.strides, 4))
+            kernels.matmul(each, dy, overlapping, transposed=True, taps=7)
+            outputs += product(each, x), product(each, dy, transposed=True), lines
         results.add(b"".join(array.tobytes() for array in outputs))
     kernels.load("native")
     assert len(results) == 1
@@ -145,21 +189,28 @@ def test_c_refuses_arguments_that_do_not_fit():
     w, _, _ = build(6, 10, 0.3)
     x, y = noise(10, 4), noise(6, 4)
     calls = [
-        lambda: native.matmul(w, x[:9], y, 1, False),
-        lambda: native.matmul(w, x, y[:5], 1, False),
-        lambda: native.matmul(w, x.astype("d"), y, 1, False),
-        lambda: native.matmul(w, noise(4, 10).T, y, 1, False),
-        lambda: native.matmul(w, x, y, 0, False),
-        lambda: native.matmul(w, x, y, 4, False),
-        lambda: native.matmul(w._replace(delta=w.delta[1:]), x, y, 1, False),
-        lambda: native.matmul(w._replace(positions=None), x, y, 1, False),
-        lambda: native.matmul(w._replace(shape=(2**62, 10)), x, y, 1, False),
-        lambda: native.matmul(w._replace(base=Seeded(9, 0, 1)), x, y, 1, False),
+        lambda: native.matmul(w, x[:9], y, 1, False, *PLAIN),
+        lambda: native.matmul(w, x, y[:5], 1, False, *PLAIN),
+        lambda: native.matmul(w, x.astype("d"), y, 1, False, *PLAIN),
+        lambda: native.matmul(w, noise(5, 8), y, 1, False, *PLAIN),
+        lambda: native.matmul(w, x, y, 1, False, noise(5), False, 0),
+        lambda: native.matmul(w, y, x, 1, True, None, False, 3),
+        lambda: native.sampled(((w, w.delta), (w._replace(shape=(60, 1)), w.delta)), y, x, 1),
+        lambda: native.depthwise(
+            y, np.full((3, 4), 6, "i"), noise(1, 6, 5), noise(1, 6, 3), None, 0
+        ),
+        lambda: native.peaks(w.delta, 0, np.empty(3, "i")),
+        lambda: native.matmul(w, x, y, 0, False, *PLAIN),
+        lambda: native.matmul(w, x, y, 4, False, *PLAIN),
+        lambda: native.matmul(w._replace(delta=w.delta[1:]), x, y, 1, False, *PLAIN),
+        lambda: native.matmul(w._replace(positions=None), x, y, 1, False, *PLAIN),
+        lambda: native.matmul(w._replace(shape=(2**62, 10)), x, y, 1, False, *PLAIN),
+        lambda: native.matmul(w._replace(base=Seeded(9, 0, 1)), x, y, 1, False, *PLAIN),
         lambda: native.fill(w, 55, np.empty(6, "f")),
         lambda: native.fill(w, -1, np.empty(6, "f")),
         lambda: native.take_rows(w, np.array([6]), np.empty((1, 10), "f")),
-        lambda: native.sampled(w, y, x, np.empty(3, "f"), 1),
-        lambda: native.outer(w, y, x, 5, np.empty((2, 10), "f"), 1),
+        lambda: native.sampled(((w, np.empty(3, "f")),), y, x, 1),
+        lambda: native.outer(w, y, x, 5, np.empty((2, 10), "f"), 1, True),
         lambda: native.commit(w, w.delta, np.zeros(2, "H"), w.delta, 1),
         lambda: native.transpose(x, y),
     ]
@@ -175,11 +226,11 @@ def test_c_stays_in_bounds_on_wild_positions(dtype):
     w = Matrix(Seeded(1, 1, 1), (60, 50), positions, np.ones(500, "f"))
     x, dy = noise(50, 20), noise(60, 20)
     for shape, call in [
-        ((60, 20), lambda out: native.matmul(w, x, out, 1, False)),
-        ((50, 20), lambda out: native.matmul(w, dy, out, 1, True)),
-        ((60, 20), lambda out: native.sparse_matmul(w, x, out, 1, False)),
-        ((50, 20), lambda out: native.sparse_matmul(w, dy, out, 1, True)),
-        ((500,), lambda out: native.sampled(w, dy, x, out, 1)),
+        ((60, 20), lambda out: native.matmul(w, x, out, 1, False, *PLAIN)),
+        ((50, 20), lambda out: native.matmul(w, dy, out, 1, True, *PLAIN)),
+        ((60, 20), lambda out: native.sparse_matmul(w, x, out, 1, False, *PLAIN)),
+        ((50, 20), lambda out: native.sparse_matmul(w, dy, out, 1, True, *PLAIN)),
+        ((500,), lambda out: native.sampled(((w, out),), dy, x, 1)),
         ((3000,), lambda out: native.fill(w, 0, out)),
     ]:
         fenced = np.zeros((9, *shape), "f")

@@ -1,7 +1,6 @@
 """Each layer against its stock twin holding the same weights."""
 
 import inspect
-import threading
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 import gluon_seeded as gs
 from gluon_seeded._mx import arrays
-from gluon_seeded.ops import window
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -69,11 +67,11 @@ def convolutions(draw):
         "dilation": axes(1, 1 if transposed and ndim == 3 else 2),  # as the stock class allows
         "groups": groups,
         "use_bias": draw(FLAG),
-        "activation": draw(st.sampled_from([None, "tanh"])),
+        "activation": draw(st.sampled_from([None, "tanh", "relu"])),
     }
     if transposed:
         options["output_padding"] = tuple(draw(st.integers(0, s - 1)) for s in options["strides"])
-    shape = (draw(st.integers(1, 3)), groups * draw(st.integers(1, 3)), *axes(5, 7))
+    shape = (draw(st.sampled_from([1, 2, 3, 9])), groups * draw(st.integers(1, 3)), *axes(5, 7))
     if transposed and groups > 1:
         options["in_channels"] = shape[1]  # the stock constructor demands it
     return f"Conv{ndim}D" + "Transpose" * transposed, shape, options
@@ -121,12 +119,29 @@ def perturb_outside(layer):
         return perturb(layer)
 
 
-@pytest.mark.parametrize("name", ["Conv2D", "Conv2DTranspose"])
-def test_convolution_in_several_bands(name, monkeypatch):
-    monkeypatch.setattr(window, "_BAND", 1)
-    monkeypatch.setattr(window, "_scratch", threading.local())
-    x = noise(9, 4, 19, 17)
-    assert_twins(*twins(name, 0.3, [x], 6, 3, strides=2, padding=1), x)
+@pytest.mark.parametrize("start", ["normal", "zeros"], ids=["seeded", "faded"])
+@pytest.mark.parametrize(
+    ("name", "shape", "arguments"),
+    [
+        ("Conv2D", (9, 4, 39, 37), (6, 3, 2, 1)),
+        ("Conv2D", (3, 50, 9, 20), (14, 3, 1, 1)),
+        ("Conv2D", (40, 50, 3, 3), (14, 3, 1, 1)),
+        ("Conv2D", (5, 30, 7, 7), (40, 1)),
+        ("Conv2D", (20, 30, 3, 3), (40, 1)),
+        ("Conv2D", (20, 30, 6, 6), (40, 1, 2)),
+        ("Conv2D", (3, 19, 11, 9), (19, 3, 2, 1, 1, 19)),
+        ("Conv1D", (2, 16, 30), (16, 5, 1, 4, 2, 16)),
+        ("Conv2DTranspose", (9, 8, 19, 17), (6, 4, 2, 1)),
+        ("Conv2DTranspose", (20, 8, 2, 2), (6, 2)),
+    ],
+)
+def test_each_path_of_a_convolution(name, shape, arguments, start, monkeypatch):
+    monkeypatch.setattr(gs.kernels, "_SPARSE_COST", (1, 1))
+    x, options = noise(*shape), {"in_channels": shape[1], "activation": "relu"}
+    seeded = getattr(gs.nn, name)(*arguments, budget=0.2, weight_initializer=start, **options)
+    seeded.initialize()
+    stock = copy_into(getattr(gluon.nn, name)(*arguments, **options), perturb(seeded))
+    assert_twins(seeded, stock, x)
 
 
 @pytest.mark.parametrize("name", ["Conv2D", "Conv2DTranspose"])
@@ -137,11 +152,19 @@ def test_channels_last(name):
         6, (2, 3), groups=2, layout="NHWC", budget=0.5, use_bias=False, in_channels=4
     )
     layer.initialize()
-    y = layer(x)
     stock = getattr(gluon.nn, name)(6, (2, 3), groups=2, use_bias=False, in_channels=4)
     stock.initialize()
     stock.weight.set_data(layer.weight.data().transpose((0, 3, 1, 2)))
-    assert_close(y, stock(x.transpose((0, 3, 1, 2))).transpose((0, 2, 3, 1)))
+    results = []
+    x.attach_grad()
+    for net in (layer, lambda x: stock(x.transpose((0, 3, 1, 2))).transpose((0, 2, 3, 1))):
+        with autograd.record():
+            y = net(x)
+        y.backward(noise(*y.shape))
+        results.append(nd.concat(y.reshape(-1), x.grad.reshape(-1), dim=0))
+    assert_close(*results)
+    gradient = stock.weight.grad().transpose((0, 2, 3, 1)).asnumpy()
+    assert_close(layer.weight.grad(), gradient.flat[layer.weight.indices])
 
 
 def test_between_stock_layers_that_use_blocked_layouts():

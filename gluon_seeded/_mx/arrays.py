@@ -99,6 +99,12 @@ def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> n
     return nd.empty(shape, ctx, dtype)
 
 
+def allocate(shape: tuple[int, ...], ctx: mx.Context) -> tuple[nd.NDArray, np.ndarray]:
+    """A float32 host array and its memory. Holding the memory holds no graph that it joins."""
+    owner = empty(shape, ctx)
+    return nd.NDArray(new_handle(owner)), view(owner, shape, np.float32)
+
+
 def from_numpy(values: np.ndarray, ctx: mx.Context) -> nd.NDArray:
     """A copy that keeps its dtype. `nd.array` would not, and `nd.from_numpy` aborts at exit."""
     array = empty(values.shape, host_context(ctx), values.dtype)

@@ -6,10 +6,12 @@ import os
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import IO
 
 import numpy as np
 
+from .. import kernels
 from ..kernels import TILE, spans
 from .matrix import Matrix
 
@@ -29,13 +31,45 @@ class Source(ABC):
             entries, places = w.entries_in_rows(rows)
             out[entries] += tile.reshape(-1)[places]
 
+    def sample_each(self, targets: Sequence[tuple[Matrix, np.ndarray]]) -> None:
+        """`sample` for the tracked positions and the watched ones, which may share work."""
+        for w, out in targets:
+            self.sample(w, out)
+
     @abstractmethod
     def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         """Add these rows of the gradient to `tile`. They are consecutive if `self.rows` is None."""
 
+    def write_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
+        """`add_to` a tile of zeros."""
+        tile[:] = 0
+        self.add_to(w, rows, tile)
+
     def kept(self, shelf: Shelf) -> Source:
         """A source that stays valid after backward has returned."""
         return self
+
+
+class Outer(Source):
+    """The gradient `dy @ x.T`, as its two factors. A `borrowed` dy is autograd's memory."""
+
+    def __init__(self, dy: np.ndarray, x: np.ndarray, groups: int = 1, borrowed: bool = False):
+        self._dy, self._x, self._groups, self._borrowed = dy, x, groups, borrowed
+
+    def sample(self, w: Matrix, out: np.ndarray) -> None:
+        self.sample_each([(w, out)])
+
+    def sample_each(self, targets: Sequence[tuple[Matrix, np.ndarray]]) -> None:
+        kernels.sampled(targets, self._dy, self._x, self._groups)
+
+    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
+        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups)
+
+    def write_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
+        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
+
+    def kept(self, shelf: Shelf) -> Source:
+        return Outer(self._dy.copy("K"), self._x, self._groups) if self._borrowed else self
 
 
 class Whole(Source):

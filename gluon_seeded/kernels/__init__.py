@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import ModuleType
 
 import numpy as np
@@ -16,7 +16,7 @@ from .interface import TILE, Base, Weight, position_dtype, spans
 __all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
 
 
-_SPARSE_COST = (5, 200)
+_SPARSE_COST = (3, 200)
 """What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
 _cores: set[int] = set()
 
@@ -98,31 +98,100 @@ def commit(
     _active.commit(w, updated, ages, gains, keep)
 
 
-def matmul(
-    w: Weight,
-    x: np.ndarray,
-    groups: int = 1,
-    transposed: bool = False,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """W @ x, or W.T @ x"""
-    out = _buffer(out, groups * w.cols if transposed else w.rows, x.shape[1])
-    dearer = _SPARSE_COST[_active is reference]
-    is_sparse = w.base.level == 0 and len(w.delta) * dearer < w.rows * w.cols
-    (_active.sparse_matmul if is_sparse else _active.matmul)(w, x, out, groups, transposed)
+def vector(w: Weight) -> np.ndarray:
+    """W.flat, for a bias. It may be the deltas themselves."""
+    if w.positions is None and w.base.level == 0:
+        return w.delta
+    return rows(w, slice(0, w.rows)).reshape(-1)
+
+
+def accumulate(
+    gradient: np.ndarray,
+    scale: float,
+    squares: np.ndarray,
+    keep: float = 1.0,
+    sums: np.ndarray | None = None,
+) -> None:
+    """squares = keep * squares + (scale * gradient)^2, and sums += scale * gradient"""
+    _active.accumulate(gradient, scale, squares, keep, sums)
+
+
+def passed(dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The gradient of the input of a ReLU whose output was y"""
+    out = np.empty(dy.shape, np.float32)
+    _active.passed(dy.reshape(-1), y.reshape(-1), out.reshape(-1))
     return out
 
 
-def sampled(w: Weight, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int = 1) -> None:
-    """out += (dy @ x.T).flat[positions]"""
-    _active.sampled(w, dy, x, out, groups)
+def peaks(values: np.ndarray, floor: float) -> np.ndarray:
+    """The indices in a vector of what is NaN, or larger than ±floor"""
+    hits = np.empty(len(values), np.int32)
+    return hits[: _active.peaks(values, floor, hits)]
+
+
+def is_sparse(w: Weight) -> bool:
+    """Whether products are faster on the deltas alone."""
+    return w.base.level == 0 and len(w.delta) * _SPARSE_COST[_active is reference] < w.rows * w.cols
+
+
+def matmul(
+    w: Weight,
+    x: np.ndarray,
+    out: np.ndarray,
+    groups: int = 1,
+    transposed: bool = False,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+    taps: int = 0,
+) -> None:
+    """out = W @ x, or W.T @ x; see `reference.in_bands`."""
+    product = _active.sparse_matmul if is_sparse(w) else _active.matmul
+    product(w, x, out, groups, transposed, bias, relu, taps)
+
+
+def sampled(
+    targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int = 1
+) -> None:
+    """out += (dy @ x.T).flat[w.positions], for one or two (w, out) of the same shape"""
+    for w, out in targets:
+        if w.positions is None:
+            _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
+    if sparse := tuple(target for target in targets if target[0].positions is not None):
+        _active.sampled(sparse, dy, x, groups)
 
 
 def outer(
-    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int = 1
+    w: Weight,
+    dy: np.ndarray,
+    x: np.ndarray,
+    start: int,
+    out: np.ndarray,
+    groups: int = 1,
+    add: bool = True,
 ) -> None:
-    """out += (dy @ x.T)[start : start + len(out)]"""
-    _active.outer(w, dy, x, start, out, groups)
+    """out += (dy @ x.T)[start : start + len(out)], or ="""
+    _active.outer(w, dy, x, start, out, groups, add)
+
+
+def depthwise(
+    filters: np.ndarray,
+    table: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    bias: np.ndarray | None = None,
+    relu: bool = False,
+) -> None:
+    """Convolve each channel with its own filter; see `reference.depthwise`."""
+    _active.depthwise(filters, table, x, out, bias, relu)
+
+
+def depthwise_backward(
+    filters: np.ndarray, table: np.ndarray, x: np.ndarray, dy: np.ndarray, dx: np.ndarray | None
+) -> np.ndarray:
+    """Fill `dx`, and return the filters' gradient."""
+    slopes = np.empty_like(filters)
+    _active.depthwise_backward(filters, table, x, dy, dx, slopes)
+    return slopes
 
 
 def transpose(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -1,12 +1,15 @@
 """The kernels in NumPy: the definition of the C ones, and the fallback without a compiler.
 
-Activations are feature-major, (features, batch). With `groups`, the rows of W form that many
-equal blocks, and block g meets rows `g * cols` to `(g + 1) * cols` of the input.
+An activation is a (features, batch) matrix, given as any strided array: its first axes are the
+features, and its others the batch. With `groups`, the rows of W form that many equal blocks, and
+block g meets features `g * cols` to `(g + 1) * cols` of the input.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
 
 import numpy as np
 
@@ -61,31 +64,118 @@ def commit(
     ages += ages < np.iinfo(ages.dtype).max
 
 
-def matmul(w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool) -> None:
-    """out = W @ x, or W.T @ x"""
+def accumulate(
+    gradient: np.ndarray, scale: float, squares: np.ndarray, keep: float, sums: np.ndarray | None
+) -> None:
+    """squares = keep * squares + (scale * gradient)^2, and sums += scale * gradient"""
+    scaled = gradient * np.float32(scale)
+    if sums is not None:
+        sums += scaled
+    squares *= np.float32(keep)
+    squares += np.square(scaled, out=scaled)
+
+
+def passed(dy: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+    """out = the gradient of the input of a ReLU whose output was y"""
+    np.multiply(dy, y > 0, out=out)
+
+
+def peaks(values: np.ndarray, floor: float, hits: np.ndarray) -> int:
+    """Start `hits` with the indices of values that are NaN or larger than ±floor, and count them."""
+    found = np.flatnonzero(~(np.abs(values) <= np.float32(floor)))
+    hits[: len(found)] = found
+    return len(found)
+
+
+def transpose(x: np.ndarray, out: np.ndarray) -> None:
+    """out = x.T"""
+    out[:] = x.T
+
+
+def matmul(
+    w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool, *more: Any
+) -> None:
+    """out = W @ x, or W.T @ x. `in_bands` has the other arguments."""
     buffer = np.empty(min(w.rows * w.cols, max(_PRODUCT_TILE, w.cols)), np.float32)
-    if transposed:
-        out[:] = 0
-    for rows, features in tiles(w, 0, w.rows, groups):
-        flat = buffer[: (rows.stop - rows.start) * w.cols]
-        fill(w, rows.start * w.cols, flat)
-        tile = flat.reshape(-1, w.cols)
-        if transposed:
-            out[features] += tile.T @ x[rows]
-        else:
-            np.matmul(tile, x[features], out=out[rows])
+
+    def multiply(band: np.ndarray, product: np.ndarray) -> None:
+        for rows, features in tiles(w, 0, w.rows, groups):
+            flat = buffer[: (rows.stop - rows.start) * w.cols]
+            fill(w, rows.start * w.cols, flat)
+            tile = flat.reshape(-1, w.cols)
+            if transposed:
+                product[features] += tile.T @ band[rows]
+            else:
+                np.matmul(tile, band[features], out=product[rows])
+
+    in_bands(multiply, w, x, out, groups, transposed, *more)
 
 
-def sparse_matmul(w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool) -> None:
+def sparse_matmul(
+    w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool, *more: Any
+) -> None:
     """`matmul` for a base of zero"""
-    assert w.positions is not None
-    out[:] = 0
-    for part in spans(0, len(w.delta), TILE // max(1, x.shape[1])):
-        rows, features = _coordinates(w, w.positions[part], groups)
-        sources, targets = (rows, features) if transposed else (features, rows)
-        order = np.argsort(targets, kind="stable")
-        distinct, starts = np.unique(targets[order], return_index=True)
-        out[distinct] += np.add.reduceat(x[sources[order]] * w.delta[part][order, None], starts)
+
+    def multiply(band: np.ndarray, product: np.ndarray) -> None:
+        assert w.positions is not None
+        band = np.ascontiguousarray(band)
+        for part in spans(0, len(w.delta), TILE // band.shape[1]):
+            rows, features = _coordinates(w, w.positions[part], groups)
+            sources, targets = (rows, features) if transposed else (features, rows)
+            order = np.argsort(targets, kind="stable")
+            distinct, starts = np.unique(targets[order], return_index=True)
+            terms = band[sources[order]] * w.delta[part][order, None]
+            product[distinct] += np.add.reduceat(terms, starts)
+
+    in_bands(multiply, w, x, out, groups, transposed, *more)
+
+
+def in_bands(
+    multiply: Callable[[np.ndarray, np.ndarray], None],
+    w: Weight,
+    x: np.ndarray,
+    out: np.ndarray,
+    groups: int,
+    transposed: bool,
+    bias: np.ndarray | None,
+    relu: bool,
+    taps: int,
+) -> None:
+    """Run `multiply(band, zeros)` on plain matrices, then add `bias`, then rectify.
+
+    With `taps`, the result is added to `out`, and each run of that many of its rows may overlap.
+    """
+    sizes = (w.rows, groups * w.cols) if transposed else (groups * w.cols, w.rows)
+    for band, target, axes in _bands(x, out, *sizes):
+        product = np.zeros((sizes[1], band.shape[1]), np.float32)
+        multiply(band, product)
+        if bias is not None:
+            product += bias[:, None]
+        result = (np.maximum(product, 0, out=product) if relu else product).reshape(target.shape)
+        if not taps:
+            target[...] = result
+        for tap in np.ndindex(target.shape[1:axes]) if taps else []:
+            target[(slice(None), *tap)] += result[(slice(None), *tap)]
+
+
+def _bands(
+    x: np.ndarray, other: np.ndarray, *features: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Parts of two activations' batch: the first's as a matrix, and the other's as a view, with
+    the count of its axes that are features. Reshaping copies an unfolded image, so they are small.
+    """
+    if not x.size:
+        return
+    x, other = x[..., None], other[..., None]
+    first, second = (
+        max(n for n in range(1, a.ndim) if math.prod(a.shape[:n]) == count)
+        for a, count in zip((x, other), features)
+    )
+    line = math.prod(x.shape[first + 1 :])
+    # A band builds the weight again, so it needs enough columns to repay that.
+    for span in spans(0, x.shape[first], max(4 * TILE // max(features), 128) // line):
+        band = x[(slice(None),) * first + (span,)].reshape(features[0], -1)
+        yield band, other[(slice(None),) * second + (span,)], second
 
 
 def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
@@ -94,27 +184,68 @@ def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndar
     return rows, cols + rows // (w.rows // groups) * w.cols if groups > 1 else cols
 
 
-def sampled(w: Weight, dy: np.ndarray, x: np.ndarray, out: np.ndarray, groups: int) -> None:
-    """out += (dy @ x.T).flat[positions]"""
-    if w.positions is None:
-        outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups)
-        return
-    for part in spans(0, len(out), TILE // max(1, x.shape[1])):
-        rows, cols = _coordinates(w, w.positions[part], groups)
-        out[part] += np.einsum("kn,kn->k", dy.take(rows, 0), x.take(cols, 0))
+def sampled(
+    targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int
+) -> None:
+    """out += (dy @ x.T).flat[w.positions], for each (w, out). They have one shape, and positions."""
+    w = targets[0][0]
+    for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
+        left, right = map(np.ascontiguousarray, (left, view.reshape(-1, left.shape[1])))
+        for w, out in targets:
+            assert w.positions is not None
+            for part in spans(0, len(out), TILE // left.shape[1]):
+                rows, cols = _coordinates(w, w.positions[part], groups)
+                out[part] += np.einsum("kn,kn->k", left.take(rows, 0), right.take(cols, 0))
 
 
 def outer(
-    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int
+    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int, add: bool
 ) -> None:
-    """out += (dy @ x.T)[start : start + len(out)]"""
-    for rows, features in tiles(w, start, start + len(out), groups):
-        out[rows.start - start : rows.stop - start] += dy[rows] @ x[features].T
+    """out = (dy @ x.T)[start : start + len(out)], or +="""
+    if not add:
+        out[:] = 0
+    for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
+        right = view.reshape(-1, left.shape[1])
+        for rows, features in tiles(w, start, start + len(out), groups):
+            out[rows.start - start : rows.stop - start] += left[rows] @ right[features].T
 
 
-def transpose(x: np.ndarray, out: np.ndarray) -> None:
-    """out = x.T"""
-    out[:] = x.T
+def depthwise(
+    filters: np.ndarray,
+    table: np.ndarray,
+    x: np.ndarray,
+    out: np.ndarray,
+    bias: np.ndarray | None,
+    relu: bool,
+) -> None:
+    """out[n, c, p] = bias[c] + the sum over t of filters[c, t] * x[n, c, table[p, t]]
+
+    The pixel past the last is zero.
+    """
+    padded = np.pad(x, ((0, 0), (0, 0), (0, 1)))
+    out[...] = 0 if bias is None else bias[:, None]
+    for weights, pixels in zip(filters.T, table.T):
+        out += weights[:, None] * padded.take(pixels, 2)
+    if relu:
+        np.maximum(out, 0, out=out)
+
+
+def depthwise_backward(
+    filters: np.ndarray,
+    table: np.ndarray,
+    x: np.ndarray,
+    dy: np.ndarray,
+    dx: np.ndarray | None,
+    slopes: np.ndarray,
+) -> None:
+    """Fill the gradients of `x` and `filters`. Under one tap, only the padding comes twice."""
+    padded = np.pad(x, ((0, 0), (0, 0), (0, 1)))
+    total = np.zeros_like(padded)
+    for tap, pixels in enumerate(table.T):
+        slopes[:, tap] = np.einsum("ncp,ncp->c", dy, padded.take(pixels, 2))
+        total[:, :, pixels] += filters[:, tap, None] * dy
+    if dx is not None:
+        dx[...] = total[:, :, :-1]
 
 
 def tiles(w: Weight, start: int, stop: int, groups: int) -> Iterator[tuple[slice, slice]]:

@@ -42,10 +42,13 @@ class _Convolution(SeededLayer):
         if bias is not None:
             bias.complete_shape((filters,))
 
-        y = ops.convolution(image, weight.slice, bias and bias.slice, window, space, transposed)
+        relu = layers.is_unwatched_relu(self.act)
+        y = ops.convolution(
+            image, weight.slice, bias and bias.slice, window, space, transposed, relu
+        )
         if window.channels_last:
             y = y.transpose((0, *range(2, x.ndim), 1))
-        return self._activate(y)
+        return arrays.flavoured(y) if relu else self._activate(y)
 
 
 class Conv1D(_Convolution, gluon.nn.Conv1D):

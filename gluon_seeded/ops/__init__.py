@@ -3,6 +3,7 @@
 They take and return classic NDArrays, and trust their caller to have checked shapes.
 """
 
+from .cells import Elman, Gru, Lstm
 from .convolution import convolution
 from .dense import dense
 from .embedding import embedding
@@ -12,6 +13,9 @@ from .window import Window
 
 __all__ = [
     "Cell",
+    "Elman",
+    "Gru",
+    "Lstm",
     "Window",
     "convolution",
     "dense",

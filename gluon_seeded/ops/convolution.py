@@ -1,9 +1,9 @@
-"""Convolutions and their transposes, as the fused product over an unfolded image."""
+"""Convolutions and their transposes: products with an unfolded view, or a loop for each channel."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,12 +13,13 @@ from mxnet import nd
 from .. import kernels
 from .._mx import arrays, graph
 from ..core import Matrix
-from ..core.sources import Source, Whole
+from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
-from .dense import batch_major, feature_major
-from .window import Shape, Window
+from .window import Shape, Unfolding, Window, pixel_table, unfolding
+
+_TABLE = 1 << 20  # the most taps of all places that a depthwise loop lists
 
 
 def convolution(
@@ -28,85 +29,103 @@ def convolution(
     window: Window,
     space: Shape,
     transposed: bool,
+    relu: bool = False,
 ) -> nd.NDArray:
-    """Like `nd.Convolution` or `nd.Deconvolution`. `x` has channels first; `space` is the output's.
-
-    Each of the two is the other's input gradient, so they differ only in which way they start.
-    """
+    """Like `nd.Convolution` or `nd.Deconvolution`. `x` has channels first; `space` is the output's."""
     call = Call(x.ctx, weight, bias)
-    ctx = call.ctx
-    there, back = (_spread, _gather) if transposed else (_gather, _spread)
-    inputs = _batch_last(arrays.read(x))
-    outputs = there(ctx, call.matrices[0], window, inputs, space)
-    if bias is not None:
-        outputs.reshape(len(outputs), -1)[:] += kernels.rows(
-            call.matrices[1], slice(0, len(outputs))
-        )
-    _batch_first(outputs, call.output(len(x), len(outputs), *space))
+    w, inputs, taps = call.matrices[0], arrays.read(x), math.prod(window.kernel)
+    y = call.output(len(inputs), window.groups * w.cols // taps if transposed else w.rows, *space)
+    is_depthwise = w.rows == window.groups > 1 and w.cols == taps and arrays.is_host(call.ctx)
+    kind = _Depthwise if is_depthwise and math.prod(space) * taps <= _TABLE else _Plain
+    layer = (_Transposed if transposed else kind)(call.ctx, window)
+    layer.forward(w, inputs, None if bias is None else kernels.vector(call.matrices[1]), relu, y)
+    gate = y if relu else None
 
     def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
-        heads = _batch_last(dy)
-        if dxs[0] is not None:
-            _batch_first(back(ctx, matrices[0], window, heads, inputs.shape[1:-1]), dxs[0])
-        source = _Unfolded(window, *((inputs, heads) if transposed else (heads, inputs)))
-        if len(matrices) == 1:
-            return [source]
-        return [source, Whole(heads.reshape(len(heads), -1).sum(1))]
+        dy = dy if gate is None else kernels.passed(dy, gate)
+        source = layer.backward(matrices[0], dy, dxs[0])
+        return [source] if bias is None else [source, Whole(np.einsum("ncp->c", _planes(dy)))]
 
     return call.finish([x], backward)
 
 
-def _gather(
-    ctx: mx.Context, w: Matrix, window: Window, image: np.ndarray, grid: Shape
-) -> np.ndarray:
-    out = np.empty((w.rows, *grid, image.shape[-1]), np.float32)
-    for band in window.bands(image, grid):
-        product = device.matmul(ctx, w, window.unfold(image, grid, band), window.groups)
-        out[:, band] = product.reshape(out[:, band].shape)
-    return out
+class _Plain:
+    """One call, with what it keeps from forward for backward."""
+
+    def __init__(self, ctx: mx.Context, window: Window) -> None:
+        self._ctx, self._window = ctx, window
+
+    def forward(
+        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
+    ) -> None:
+        plan = self._plan = unfolding(self._window, x.shape, y.shape[2:])
+        self._x = plan.unfolded(plan.stage(x))
+        self._gather(plan, w, self._x, y, bias, relu)
+
+    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
+        heads = self._plan.by_channel(self._plan.turned(dy))
+        if dx is not None:
+            self._spread(self._plan, w, heads, dx)
+        return Outer(heads, self._x, self._window.groups, borrowed=not self._plan.batch_last)
+
+    def _gather(
+        self,
+        plan: Unfolding,
+        w: Matrix,
+        image: np.ndarray,
+        grid: np.ndarray,
+        bias: np.ndarray | None = None,
+        relu: bool = False,
+    ) -> None:
+        room, groups = plan.room(grid), self._window.groups
+        device.matmul(self._ctx, w, image, plan.by_channel(room), groups, bias=bias, relu=relu)
+        plan.finish(room, grid)
+
+    def _spread(self, plan: Unfolding, w: Matrix, grid: np.ndarray, image: np.ndarray) -> None:
+        room = np.empty(plan.staged, np.float32) if plan.is_padded else plan.room(image)
+        if not plan.is_covered:
+            room[...] = 0
+        groups = self._window.groups
+        device.matmul(self._ctx, w, grid, plan.unfolded(room), groups, True, taps=plan.taps)
+        plan.finish(room[plan.inside] if plan.is_padded else room, image)
 
 
-def _spread(
-    ctx: mx.Context, w: Matrix, window: Window, grid: np.ndarray, space: Shape
-) -> np.ndarray:
-    channels = window.groups * w.cols // math.prod(window.kernel)
-    image = np.zeros((channels, *space, grid.shape[-1]), np.float32)
-    for band in window.bands(image, grid.shape[1:-1]):
-        room = window.scratch(image, grid.shape[1:-1], band)
-        product = device.matmul(ctx, w, _columns(grid, band), window.groups, True, room)
-        window.fold(product, image, grid.shape[1:-1], band)
-    return image
+class _Transposed(_Plain):
+    """Each of the two is the other's input gradient."""
+
+    def forward(
+        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
+    ) -> None:
+        plan = self._plan = unfolding(self._window, y.shape, x.shape[2:])
+        self._x = plan.by_channel(plan.turned(x))
+        self._spread(plan, w, self._x, y)
+        if bias is not None:
+            _planes(y)[...] += bias[:, None]
+        if relu:
+            np.maximum(y, 0, out=y)
+
+    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
+        staged = self._plan.stage(dy)
+        heads = self._plan.unfolded(dy.copy() if staged is dy else staged)
+        if dx is not None:
+            self._gather(self._plan, w, heads, dx)
+        return Outer(self._x, heads, self._window.groups)
 
 
-class _Unfolded(Source):
-    """The gradient `grid @ unfold(image).T`. The image is unfolded again when it is needed."""
+class _Depthwise(_Plain):
+    """A few taps for each channel are too little work to repay unfolding, or to be worth hiding."""
 
-    def __init__(self, window: Window, grid: np.ndarray, image: np.ndarray) -> None:
-        self._window, self._grid, self._image = window, grid, image
+    def forward(
+        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
+    ) -> None:
+        self._x, self._table = _planes(x), pixel_table(self._window, x.shape[2:], y.shape[2:])
+        filters = kernels.rows(w, slice(0, w.rows))
+        kernels.depthwise(filters, self._table, self._x, _planes(y), bias, relu)
 
-    def sample(self, w: Matrix, out: np.ndarray) -> None:
-        for left, right in self._factors():
-            kernels.sampled(w, left, right, out, self._window.groups)
-
-    def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
-        for left, right in self._factors():
-            kernels.outer(w, left, right, int(rows[0]), tile, self._window.groups)
-
-    def _factors(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        space = self._grid.shape[1:-1]
-        for band in self._window.bands(self._image, space):
-            yield _columns(self._grid, band), self._window.unfold(self._image, space, band)
+    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
+        filters, dx = kernels.rows(w, slice(0, w.rows)), None if dx is None else _planes(dx)
+        return Whole(kernels.depthwise_backward(filters, self._table, self._x, _planes(dy), dx))
 
 
-def _columns(grid: np.ndarray, band: slice) -> np.ndarray:
-    return np.ascontiguousarray(grid[:, band]).reshape(len(grid), -1)
-
-
-def _batch_last(values: np.ndarray) -> np.ndarray:
-    return feature_major(values, math.prod(values.shape[1:])).reshape(
-        *values.shape[1:], len(values)
-    )
-
-
-def _batch_first(values: np.ndarray, out: np.ndarray) -> None:
-    batch_major(values.reshape(math.prod(values.shape[:-1]), len(out)), out)
+def _planes(images: np.ndarray) -> np.ndarray:
+    return images.reshape(*images.shape[:2], math.prod(images.shape[2:]))

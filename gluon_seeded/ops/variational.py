@@ -13,12 +13,12 @@ from mxnet import nd
 from .. import kernels
 from .._mx import arrays, graph
 from ..core import Matrix, Seeded
-from ..core.sources import Source
+from ..core.sources import Outer, Source
 from ..kernels import TILE, spans
 from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
-from .dense import Outer, batch_major, feature_major
+from .dense import by_feature
 
 Terms = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
 """From means and log-variances to each one's KL term, and its derivatives by the two."""
@@ -31,14 +31,14 @@ def variance(squares: nd.NDArray, log_variance: Slice) -> nd.NDArray:
     level = w.base.level
     if level is None:
         raise ValueError(f"{log_variance.name} must be initialized with a constant")
-    inputs = feature_major(arrays.read(squares), w.cols)
-    batch_major(device.matmul(ctx, _exp(w, level), inputs), call.output(len(squares), w.rows))
+    inputs = by_feature(arrays.read(squares), w.cols)
+    device.matmul(ctx, _exp(w, level), inputs, call.output(len(squares), w.rows).T)
 
     def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
         (w,) = matrices
-        heads = feature_major(dy, w.rows)
+        heads = by_feature(dy, w.rows)
         if dxs[0] is not None:
-            batch_major(device.matmul(ctx, _exp(w, level), heads, transposed=True), dxs[0])
+            device.matmul(ctx, _exp(w, level), heads, dxs[0].T, transposed=True)
         return [_ThroughExp(heads * np.float32(np.exp(level)), inputs)]
 
     return call.finish([squares], backward)
@@ -55,10 +55,11 @@ def _exp(w: Matrix, level: float) -> Matrix:
 class _ThroughExp(Outer):
     """The factors carry exp(constant), which is all that an untracked position needs."""
 
-    def sample(self, w: Matrix, out: np.ndarray) -> None:
-        plain = np.zeros_like(out)
-        super().sample(w, plain)
-        out += plain * np.exp(w.delta)
+    def sample_each(self, targets: Sequence[tuple[Matrix, np.ndarray]]) -> None:
+        for w, out in targets:
+            plain = np.zeros_like(out)
+            super().sample_each([(w, plain)])
+            out += plain * np.exp(w.delta)
 
 
 def kl_divergence(

@@ -1,25 +1,17 @@
-"""A convolution's sliding window, which turns it into a matrix product.
-
-Arrays here are (channels, *space, batch). With the batch last, each tap of the window is one
-strided copy of long runs, and NumPy is as fast as C would be.
-"""
+"""A convolution's sliding window, which makes it a matrix product with a strided view of the image."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import TILE, spans
+from .. import kernels
 
 Shape = tuple[int, ...]
-_BAND = 4 * TILE  # unfolded values at once, unless a single line of the grid has more
-_scratch = threading.local()
+_LONG = 16  # the shortest line of pixels that the kernels copy at nearly full speed
 
 
 class Window(NamedTuple):
@@ -31,6 +23,7 @@ class Window(NamedTuple):
     dilate: Shape
     groups: int
     channels_last: bool
+    """Of the weight. Arrays here always have channels first."""
 
     def grid_of(self, image: Shape) -> Shape:
         axes = zip(image, self.kernel, self.stride, self.pad, self.dilate)
@@ -40,69 +33,93 @@ class Window(NamedTuple):
         axes = zip(grid, self.kernel, self.stride, self.pad, self.dilate, extra)
         return tuple((n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes)
 
-    def bands(self, image: np.ndarray, grid: Shape) -> Iterator[slice]:
-        """Ranges of the grid's first axis that are small enough to unfold at once."""
-        line = math.prod(grid[1:]) * image.shape[-1]
-        unfolded = len(image) * math.prod(self.kernel) * line
-        # A band regenerates the weight, so it needs enough columns to repay that.
-        return spans(0, grid[0], max(_BAND // unfolded, 128 // line) if line else grid[0])
 
-    def scratch(self, image: np.ndarray, grid: Shape, band: slice) -> np.ndarray:
-        """Room for an unfolded band, until this thread next asks.
+class Unfolding(NamedTuple):
+    """How images of one shape meet the kernels.
 
-        It is reused because fresh pages for every band cost as much as filling them.
-        """
-        places = (band.stop - band.start) * math.prod(grid[1:]) * image.shape[-1]
-        shape = (len(image) * math.prod(self.kernel), places)
-        if math.prod(shape) > 4 * _BAND:
-            return np.empty(shape, np.float32)
-        if not hasattr(_scratch, "values"):
-            _scratch.values = np.empty(4 * _BAND, np.float32)
-        return _scratch.values[: math.prod(shape)].reshape(shape)
+    They are *staged*: padded, and if their lines are short, turned to have the batch last.
+    """
 
-    def unfold(self, image: np.ndarray, grid: Shape, band: slice) -> np.ndarray:
-        """The matrix with a column for each place in the band, and each example, in scratch."""
-        matrix = self.scratch(image, grid, band)
-        if any(self.pad):
-            matrix[:] = 0
-        for unfolded, original in self._pairs(matrix, image, grid, band):
-            unfolded[...] = original
-        return matrix
+    batch_last: bool
+    staged: Shape
+    inside: tuple
+    """The index of the image in the staged array."""
+    shape: Shape
+    strides: Shape
+    """Of the view with a row for each column of the weight, and a column for each place."""
+    taps: int
+    """How many consecutive rows of that view may share pixels, or 0 if none do."""
+    is_padded: bool
+    is_covered: bool
+    """Whether each pixel is in the view exactly once."""
 
-    def fold(self, matrix: np.ndarray, image: np.ndarray, grid: Shape, band: slice) -> None:
-        """Add each value of an unfolded matrix to the pixel that it stands for."""
-        for unfolded, original in self._pairs(matrix, image, grid, band):
-            original += unfolded
+    def stage(self, image: np.ndarray) -> np.ndarray:
+        """This may be the image itself."""
+        if not self.is_padded:
+            return self.turned(image)
+        staged = np.zeros(self.staged, np.float32)
+        staged[self.inside] = self.turned(image)
+        return staged
 
-    def _pairs(
-        self, matrix: np.ndarray, image: np.ndarray, grid: Shape, band: slice
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        places = (band.stop - band.start, *grid[1:])
-        channels, taps, batch = len(image) // self.groups, math.prod(self.kernel), image.shape[-1]
-        # The matrix's rows follow the order of the weight's columns.
-        if self.channels_last:
-            by_tap = matrix.reshape(self.groups, taps, channels, *places, batch).swapaxes(1, 2)
-        else:
-            by_tap = matrix.reshape(self.groups, channels, taps, *places, batch)
-        pixels = image.reshape(self.groups, channels, *image.shape[1:])
-        for in_matrix, in_image in _taps(self, image.shape[1:-1], places, band.start):
-            yield by_tap[in_matrix], pixels[in_image]
+    def unfolded(self, staged: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, np.float32, staged, 0, self.strides if staged.size else None)
+
+    def turned(self, values: np.ndarray) -> np.ndarray:
+        if not self.batch_last:
+            return values
+        return kernels.transpose(values.reshape(len(values), -1)).reshape(*values.shape[1:], -1)
+
+    def room(self, out: np.ndarray) -> np.ndarray:
+        """Where to compute the turned values that `finish` will put in `out`."""
+        return np.empty((*out.shape[1:], len(out)), np.float32) if self.batch_last else out
+
+    def finish(self, turned: np.ndarray, out: np.ndarray) -> None:
+        if self.batch_last:
+            matrix = np.ascontiguousarray(turned).reshape(-1, len(out))
+            kernels.transpose(matrix, out.reshape(len(out), -1))
+        elif turned is not out:
+            out[...] = turned
+
+    def by_channel(self, turned: np.ndarray) -> np.ndarray:
+        return turned if self.batch_last else turned.swapaxes(0, 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _taps(window: Window, image: Shape, places: Shape, first: int) -> list[tuple[tuple, tuple]]:
-    """For each tap: the places where it lies inside the image, and the pixels under it there."""
-    pairs = []
-    for tap, offsets in enumerate(itertools.product(*map(range, window.kernel))):
-        in_matrix, in_image = [], []
-        for axis, offset in enumerate(offsets):
-            step = window.stride[axis]
-            origin = offset * window.dilate[axis] - window.pad[axis] + first * step * (axis == 0)
-            start = max(0, -(origin // step))
-            stop = min(places[axis], -((origin - image[axis]) // step))
-            in_matrix.append(slice(start, stop))
-            in_image.append(slice(origin + start * step, origin + (stop - 1) * step + 1, step))
-        if all(span.start < span.stop for span in in_matrix):
-            every = (slice(None), slice(None))
-            pairs.append(((*every, tap, *in_matrix), (*every, *in_image)))
-    return pairs
+def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
+    """`image` is a whole shape, with its batch and channels, and `grid` only the places."""
+    batch, channels, *space = image
+    padded = [n + 2 * p for n, p in zip(space, window.pad)]
+    taps = math.prod(window.kernel)
+    is_pointwise = taps == 1 and tuple(padded) == grid
+    batch_last = (math.prod(grid) if is_pointwise else grid[-1]) < min(_LONG, batch)
+
+    staged = (channels, *padded, batch) if batch_last else (batch, channels, *padded)
+    steps = [4 * math.prod(staged[axis + 1 :]) for axis in range(len(staged))]
+    example, channel, *pixel = [steps[-1], *steps[:-1]] if batch_last else steps
+    offsets = [(k, d * step) for k, d, step in zip(window.kernel, window.dilate, pixel)]
+    places = [(n, s * step) for n, s, step in zip(grid, window.stride, pixel)]
+    inner = channels // window.groups
+    if window.channels_last:
+        rows = [(window.groups, inner * channel), *offsets, (inner, channel)]
+    else:
+        rows = [(channels, channel), *offsets]
+    columns = [*places, (batch, example)] if batch_last else [(batch, example), *places]
+    shape, strides = zip(*rows, *columns)
+
+    inside = tuple(slice(p, p + n) for p, n in zip(window.pad, space))
+    inside = (slice(None),) * (1 if batch_last else 2) + inside
+    together = 0 if taps == 1 else taps * inner if window.channels_last else taps
+    return Unfolding(
+        batch_last, staged, inside, shape, strides, together, any(window.pad), is_pointwise
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def pixel_table(window: Window, space: Shape, grid: Shape) -> np.ndarray:
+    """The pixel under each tap at each place. The padding is the one past the last."""
+    count = math.prod(space)
+    plan = unfolding(window._replace(groups=1, channels_last=False), (1, 1, *space), grid)
+    numbers = np.full(plan.staged, count, np.int32)
+    numbers[plan.inside] = np.arange(count).reshape(space)
+    table = plan.unfolded(numbers.view(np.float32)).view(np.int32)
+    return np.ascontiguousarray(table.reshape(math.prod(window.kernel), -1).T)

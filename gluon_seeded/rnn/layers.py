@@ -1,6 +1,9 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from mxnet import gluon, nd, symbol
 
@@ -11,7 +14,7 @@ from ..weight import SeededWeight
 
 
 class _Recurrent(layers.OwnKernel, SeededLayer):
-    """Runs step by step: the stock fused operator needs every weight built, in one array."""
+    """Has its own fused operator: the stock one needs every weight built, in one array."""
 
     def hybrid_forward(self, *args: Any, **weights: Any) -> Any:
         return super().hybrid_forward(*args, **weights)
@@ -63,29 +66,31 @@ class _Recurrent(layers.OwnKernel, SeededLayer):
             outputs = []
             for side in options.sides:
                 cell = self._cell(options, weights, f"{side}{layer}_")
-                output, end = ops.recurrence(cell, x, next(starts), lengths, side == "r")
+                output, *end = ops.recurrence(cell, x, next(starts), lengths, side == "r")
                 outputs.append(output)
                 ends.append(end)
-            x = nd.concat(*outputs, dim=2) if len(outputs) > 1 else outputs[0]
-        stacked = [arrays.flavoured(nd.stack(*parts)) for parts in zip(*ends)]
+            x = _joined(outputs, 2)
+        stacked = [arrays.flavoured(_joined(parts, 0)) for parts in zip(*ends)]
         return arrays.flavoured(_swap_layout(x, options.layout)), stacked
 
     def _cell(self, options: layers.Recurrence, weights: dict[str, Any], prefix: str) -> ops.Cell:
-        i2h, h2h = (
-            [weights[f"{prefix}{link}_{part}"].slice for part in ("weight", "bias")]
-            for link in ("i2h", "h2h")
-        )
-        projection = weights[f"{prefix}h2r_weight"].slice if options.projection_size else None
+        parts = ["i2h_weight", "i2h_bias", "h2h_weight", "h2h_bias"]
+        parts += ["h2r_weight"] * bool(options.projection_size)
+        slices = [weights[prefix + part].slice for part in parts]
+        if options.mode == "gru":
+            return ops.Cell(ops.Gru(), slices)
+        if options.mode != "lstm":
+            return ops.Cell(ops.Elman(options.mode == "rnn_relu"), slices)
         low, high = options.state_clip_min, options.state_clip_max
         if low is None and high is None:
-            return ops.Cell(options.mode, i2h, h2h, projection, None, False)
+            return ops.Cell(ops.Lstm(None, False), slices)
         if low is None or high is None or low > high:
             raise ValueError(
                 f"{self.name}: state_clip_min and state_clip_max, {low} and {high}, are no range"
             )
-        return ops.Cell(options.mode, i2h, h2h, projection, (low, high), options.state_clip_nan)
+        return ops.Cell(ops.Lstm((low, high), options.state_clip_nan), slices)
 
-    def _checked_lengths(self, lengths: Any, x: nd.NDArray) -> nd.NDArray:
+    def _checked_lengths(self, lengths: Any, x: nd.NDArray) -> np.ndarray:
         steps, batch, _ = x.shape
         values = lengths.asnumpy() if isinstance(lengths, nd.NDArray) else None
         if (
@@ -97,7 +102,11 @@ class _Recurrent(layers.OwnKernel, SeededLayer):
                 f"{self.name}: sequence_length must be an NDArray of {batch} lengths from 0 to "
                 f"{steps}, not {lengths if values is None else values}"
             )
-        return nd.array(values, x.ctx, "float32")
+        return values
+
+
+def _joined(parts: Sequence[nd.NDArray], axis: int) -> nd.NDArray:
+    return nd.concat(*parts, dim=axis) if len(parts) > 1 else parts[0]
 
 
 def _swap_layout(x: nd.NDArray, layout: str) -> nd.NDArray:

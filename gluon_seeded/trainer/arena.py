@@ -102,9 +102,8 @@ class Arena:
         return self if self.is_current() else Arena(indices, self._optimizer, self.histories())
 
     def note_gradient(self, member: Member, scale: float) -> None:
-        squares, gradient = self._record("squares")[member.span], _gradient(member)
-        squares *= np.float32(_MEMORY)
-        squares += np.square(gradient * np.float32(scale * math.sqrt(1 - _MEMORY)))
+        squares = self._record("squares")[member.span]
+        kernels.accumulate(_gradient(member), scale * math.sqrt(1 - _MEMORY), squares, _MEMORY)
 
     def mean_square(self, member: Member, pending: int = 0) -> np.ndarray:
         """Of each entry's gradient. `pending` is 1 between `note_gradient` and `commit`."""

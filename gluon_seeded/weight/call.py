@@ -18,6 +18,7 @@ from .storage import Slice
 
 Backward = Callable[[Sequence[Matrix], np.ndarray, graph.Gradients], Sequence[Source]]
 """Takes the weights and the output's gradient, fills the inputs', and returns the weights'."""
+ManyBackward = Callable[[Sequence[Matrix], Sequence[np.ndarray], graph.Gradients], Sequence[Source]]
 
 _serials = itertools.count()
 
@@ -30,11 +31,13 @@ class Call:
         self._uses = [_Use(weight, ctx) for weight in weights if weight is not None]
         self.ctx = self._uses[0].slice.contexts[self._uses[0].replica]
         self.matrices = [use.slice.read() for use in self._uses]
+        self._results: list[tuple[nd.NDArray, tuple[int, ...]]] = []
 
     def output(self, *shape: int) -> np.ndarray:
-        """The memory of the result, for the operator to fill."""
-        self._result, self._shape = arrays.empty(shape, arrays.host_context(self.ctx)), shape
-        return arrays.view(self._result, shape, np.float32)
+        """The memory of the next result, for the operator to fill. Backward may keep it."""
+        result, memory = arrays.allocate(shape, arrays.host_context(self.ctx))
+        self._results.append((result, shape))
+        return memory
 
     def finish(
         self, inputs: Sequence[nd.NDArray], backward: Backward, matrix: bool = False
@@ -43,28 +46,34 @@ class Call:
 
         With `matrix`, a result of two axes may go on to a sparse product.
         """
-        result = self._result
-        if not arrays.is_host(self.ctx):
+        (result,) = self.finish_all(inputs, lambda ws, heads, dxs: backward(ws, heads[0], dxs))
+        is_needed = matrix and autograd.is_recording()
+        return graph.dense_gradient(result, self._results[0][1]) if is_needed else result
+
+    def finish_all(self, inputs: Sequence[nd.NDArray], backward: ManyBackward) -> list[nd.NDArray]:
+        """`finish` for several results."""
+        results, on_host = [result for result, _ in self._results], arrays.is_host(self.ctx)
+        if not on_host:
             with autograd.pause():
-                result = result.copyto(self.ctx)
+                results = [result.copyto(self.ctx) for result in results]
         if not autograd.is_recording():
-            return result
-        # The closure must not hold the result or the inputs: the graph would keep itself alive.
+            return results
+        # The closure must not hold the results or the inputs: the graph would keep itself alive.
         uses, first = self._uses, len(inputs)
         owned = [use.variables() for use in uses]
         counts, variables = list(map(len, owned)), list(itertools.chain(*owned))
 
         def differentiate(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
-            sources = backward([use.matrix() for use in uses], heads[0], gradients[:first])
+            sources = backward([use.matrix() for use in uses], heads, gradients[:first])
             theirs = iter(gradients[first:])
             for use, source, count in zip(uses, sources, counts):
                 use.receive(source, *itertools.islice(theirs, count))
 
-        if not arrays.is_host(self.ctx):
+        if not on_host:
             variables = [variable.copyto(self.ctx) for variable in variables]
         if inputs or variables:
-            graph.record([*inputs, *variables], [result], differentiate)
-        return graph.dense_gradient(result, self._shape) if matrix else result
+            graph.record([*inputs, *variables], results, differentiate)
+        return results
 
 
 class _Use:
@@ -89,20 +98,20 @@ class _Use:
     def receive(
         self, source: Source, gradient: np.ndarray | None = None, watched: np.ndarray | None = None
     ) -> None:
-        if watched is not None and self._watched is not None:
-            watched[:] = 0
-            source.sample(self._watched.matrix, watched)
-        if gradient is None:
-            return
-        weight, sweep = self.slice, graph.current_sweep()
-        gradient[:] = 0
-        if self._positions is not weight.matrix.positions or len(gradient) != len(weight):
-            # A GAN may run back through a net that has stepped, only to reach the one before it.
-            weight.missed_a_gradient = True
-            return
-        source.sample(weight.matrix, gradient)
-        if sweep.fills_gradients:
+        weight, sweep, targets = self.slice, graph.current_sweep(), []
+        if gradient is not None:
+            gradient[:] = 0
+            if self._positions is weight.matrix.positions and len(gradient) == len(weight):
+                targets.append((weight.matrix, gradient))
+            else:
+                # A GAN may run back through a net that has stepped, only to reach the one before.
+                weight.missed_a_gradient = True
+        if targets and sweep.fills_gradients:
             overwrite = weight.grad_req == "write"
             weight.missed_a_gradient &= not overwrite
             if weight.movable:
                 weight.capture.add(source, self.replica, sweep.number, self._serial, overwrite)
+        if watched is not None and self._watched is not None:
+            watched[:] = 0
+            targets.append((self._watched.matrix, watched))
+        source.sample_each(targets)

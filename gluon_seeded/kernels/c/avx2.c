@@ -34,6 +34,9 @@ static inline void transpose_8x8(const float *from, int64_t from_ld, float *to, 
 #define LOOPS avx2_loops
 #define FMA _mm256_fmadd_ps
 #define SUM sum_lanes
+/* A bit for each lane whose size is past `floor`, or that is NaN. */
+#define BEYOND(v, floor) \
+    _mm256_movemask_ps(_mm256_cmp_ps(_mm256_andnot_ps(_mm256_set1_ps(-0.0f), v), _mm256_set1_ps(floor), _CMP_NLE_UQ))
 #define TRANSPOSE_8X8 transpose_8x8
 #include "loops.h"
 

@@ -21,31 +21,49 @@ static void gather_constant(const Base *base, const uint64_t *positions, int cou
     fill_constant(base, 0, count, out);
 }
 
-#define GENERATED(shape)                                                                                     \
-    static void fill_##shape(const Base *base, uint64_t start, int64_t length, float *restrict out) {        \
-        const float scale = base->scale;                                                                     \
-        for (int n; length > 0; start += n, out += n, length -= n) {                                         \
-            n = BLOCK - start % BLOCK;                                                                       \
-            if (n > length) n = (int)length;                                                                 \
-            Walk walk = walk_from(base->seed, start);                                                        \
-            _Pragma("GCC unroll 4")                                                                          \
-            for (int i = 0; i < n; i++, walk.counter += walk.stride) out[i] = shape(walk.counter, scale);    \
-        }                                                                                                    \
-    }                                                                                                        \
-    static void gather_##shape(const Base *base, const uint64_t *positions, int count, float *restrict out) { \
-        const float scale = base->scale;                                                                     \
-        uint32_t counters[GATHER];                                                                           \
-        counters_at(base->seed, positions, count, counters);                                                 \
-        for (int i = 0; i < count; i++) out[i] = shape(counters[i], scale);                                  \
+static void fill_uniform(const Base *base, uint64_t start, int64_t length, float *restrict out) {
+    const float scale = base->scale;
+    for (int n; length > 0; start += n, out += n, length -= n) {
+        n = BLOCK - start % BLOCK;
+        if (n > length) n = (int)length;
+        Walk walk = walk_from(base->seed, start);
+        _Pragma("GCC unroll 4")
+        for (int i = 0; i < n; i++, walk.counter += walk.stride) out[i] = uniform(walk.counter, scale);
     }
-GENERATED(uniform)
-GENERATED(normal)
+}
+
+static void gather_uniform(const Base *base, const uint64_t *positions, int count, float *restrict out) {
+    const float scale = base->scale;
+    uint32_t counters[GATHER];
+    counters_at(base->seed, positions, count, counters);
+    for (int i = 0; i < count; i++) out[i] = uniform(counters[i], scale);
+}
+
+static void fill_normal(const Base *base, uint64_t start, int64_t length, float *restrict out) {
+    for (int n; length > 0; start += n, out += n, length -= n) {
+        n = BLOCK - start % BLOCK;
+        if (n > length) n = (int)length;
+        Walk walk = walk_from(base->seed, start);
+        for (int i = 0; i < n; i++, walk.counter += walk.stride) out[i] = centred(walk.counter);
+        to_normal(out, n, base->scale);
+    }
+}
+
+static void gather_normal(const Base *base, const uint64_t *positions, int count, float *restrict out) {
+    uint32_t counters[GATHER];
+    counters_at(base->seed, positions, count, counters);
+    for (int i = 0; i < count; i++) out[i] = centred(counters[i]);
+    to_normal(out, count, base->scale);
+}
 
 static const Kind kinds[KINDS] = {
     [CONSTANT] = {fill_constant, gather_constant},
     [UNIFORM] = {fill_uniform, gather_uniform},
     [NORMAL] = {fill_normal, gather_normal},
 };
+
+/* Whether every value is `scale`. */
+static inline int is_level(const Base *base) { return base->kind == CONSTANT || !base->scale; }
 
 static inline uint64_t position_of(const Matrix *w, int64_t entry) {
     return w->wide ? ((const uint64_t *)w->positions)[entry] : ((const uint32_t *)w->positions)[entry];
@@ -54,8 +72,8 @@ static inline uint64_t position_of(const Matrix *w, int64_t entry) {
 /* out[i] = the base under entry first + i. */
 static inline void base_under(const Matrix *w, int64_t first, int count, float *restrict out) {
     const Kind *kind = &kinds[w->base.kind];
-    if (!w->positions) {
-        kind->fill(&w->base, first, count, out);
+    if (!w->positions || is_level(&w->base)) {
+        (w->positions ? fill_constant : kind->fill)(&w->base, first, count, out);
         return;
     }
     uint64_t positions[GATHER];
@@ -69,7 +87,8 @@ static inline void base_under(const Matrix *w, int64_t first, int count, float *
 /* The first entry, from `low` on, whose position is at least `position`. */
 static inline int64_t seek(const Matrix *w, int64_t low, uint64_t position) {
     if (!w->positions) return 0;
-    int64_t reach = 1;
+    if (low >= w->count || position_of(w, low) >= position) return low;
+    int64_t reach = 16;
     while (low + reach <= w->count && position_of(w, low + reach - 1) < position)
         low += reach, reach *= 2;
     while (reach /= 2)

@@ -32,27 +32,35 @@ static inline float uniform(uint32_t counter, float scale) {
     return (float)mix32(counter) * (scale * 0x1p-31f);
 }
 
-static inline float normal(uint32_t counter, float scale) {
-    float u = (float)((mix32(counter) >> 7) | 1) * 0x1p-24f;
-    float t = (1.0f - u) * (1.0f + u), m;
-    int32_t bits;
-    memcpy(&bits, &t, 4);
-    float exponent = (float)(128 - (bits >> 23));
-    bits = (bits & 0x7FFFFF) | 0x3F800000;
-    memcpy(&m, &bits, 4);
-    m -= 1.0f;
-    float log = m * 0.04400469f - 0.19031903f;
-    log = log * m + 0.41234422f;
-    log = log * m - 0.70777018f;
-    log = log * m + 1.4417403f;
-    float s = __builtin_sqrtf(exponent - log * m);
-    float z = s * -0.0014242245f + 0.026818886f;
-    z = z * s - 0.19413519f;
-    z = z * s + 0.6450489f;
-    z = z * s - 0.7999093f;
-    z = z * s + 0.7776465f;
-    z = z * s + 0.7990783f;
-    return z * u * scale;
+/* In (-1, 1), for `to_normal`. */
+static inline float centred(uint32_t counter) { return (float)((mix32(counter) >> 7) | 1) * 0x1p-24f; }
+
+/* One value's operations form a chain too long for a CPU to overlap with the next value's. So each
+ * short stretch of the chain runs over many values. */
+static inline void to_normal(float *restrict u, int count, float scale) {
+    enum { MANY = 256 };
+    float m[MANY], s[MANY], z[MANY];
+    for (int n; count > 0; count -= n, u += n) {
+        n = count < MANY ? count : MANY;
+        for (int i = 0; i < n; i++) {
+            float t = (1.0f - u[i]) * (1.0f + u[i]);
+            int32_t bits;
+            memcpy(&bits, &t, 4);
+            s[i] = (float)(128 - (bits >> 23));
+            bits = (bits & 0x7FFFFF) | 0x3F800000;
+            memcpy(&t, &bits, 4);
+            m[i] = t - 1.0f;
+            z[i] = m[i] * 0.04400469f - 0.19031903f;
+        }
+        for (int i = 0; i < n; i++)
+            s[i] -= (((z[i] * m[i] + 0.41234422f) * m[i] - 0.70777018f) * m[i] + 1.4417403f) * m[i];
+        for (int i = 0; i < n; i++) {
+            s[i] = __builtin_sqrtf(s[i]);
+            z[i] = (s[i] * -0.0014242245f + 0.026818886f) * s[i] - 0.19413519f;
+        }
+        for (int i = 0; i < n; i++) z[i] = (z[i] * s[i] + 0.6450489f) * s[i] - 0.7999093f;
+        for (int i = 0; i < n; i++) u[i] = ((z[i] * s[i] + 0.7776465f) * s[i] + 0.7990783f) * u[i] * scale;
+    }
 }
 
 static inline void counters_at(uint64_t seed, const uint64_t *positions, int count, uint32_t *counters) {

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 enum { CONSTANT, UNIFORM, NORMAL, KINDS };
+enum { MAX_AXES = 10, MAX_TARGETS = 2 };
 
 /* The values under the deltas. bases.h has the functions of each kind. */
 typedef struct {
@@ -22,23 +23,44 @@ typedef struct {
     float *delta;
 } Matrix;
 
-/* The operands of one call, named as in reference.py. */
+/* Some axes of a strided array, read as one in row-major order. There is at least one. */
 typedef struct {
-    Matrix w;
-    const float *x, *dy, *updated, *gains;
-    float *out;
+    int count;
+    int64_t extent[MAX_AXES], stride[MAX_AXES];
+} Axes;
+
+/* A (features, batch) matrix in any layout. */
+typedef struct {
+    float *data;
+    Axes rows, columns;
+} Operand;
+
+/* The arguments of one call, named as in reference.py. */
+typedef struct {
+    Matrix w, targets[MAX_TARGETS];
+    Operand x, dy, y;
+    const float *in, *other, *bias, *gains, *filters;
+    float *out, *second, *samples[MAX_TARGETS];
     const int64_t *ids;
+    const int32_t *table;
+    int32_t *hits;
     uint16_t *ages;
-    int64_t start, length, batch, groups, gain_count;
-    float keep;
-    int64_t span; /* rows, columns or entries per task; the loop sets it */
+    int64_t start, length, batch, groups, gain_count, taps, pixels, places, found;
+    int target_count, relu, add;
+    float keep, scale;
+    int64_t span, width; /* rows, columns or entries, and batch columns, in a task; the loop sets them */
+    int failed;          /* there was no memory for the scratch */
 } Job;
 
+#define EACH_LOOP(DO)                                                                              \
+    DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(passed) DO(peaks)      \
+    DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
+    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(spin)
+
 typedef void (*Loop)(Job *);
+#define MEMBER(name) Loop name;
 typedef struct {
-    Loop fill, take_rows, tracked_values, commit;
-    Loop matmul, matmul_transposed, sampled, outer, transpose;
-    Loop sparse_matmul, sparse_transposed;
+    EACH_LOOP(MEMBER)
 } Loops;
 
 extern const Loops portable_loops;

@@ -1,199 +1,194 @@
-/* The Python binding. It checks the type and size of every buffer against the shapes that the
- * loops will assume, and the loops tolerate any positions, so no argument can make them stray. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-
-#include "job.h"
+/* The Python binding: each function of reference.py, with the same arguments. */
+#include "arguments.h"
 #include "pool.h"
 
 static const Loops *loops = &portable_loops;
 
-/* The buffers that one call holds. After a failure, each step below does nothing. */
-typedef struct {
-    Job job;
-    Py_buffer held[6];
-    int count, failed;
-} Call;
-
-static void require(Call *call, int condition, const char *message) {
-    if (call->failed || condition) return;
-    PyErr_SetString(PyExc_ValueError, message);
-    call->failed = 1;
-}
-
-/* A C-contiguous array with one of the format `codes`. */
-static const Py_buffer *borrow(Call *call, PyObject *array, const char *codes, int ndim, int flags) {
-    static Py_ssize_t no_shape[2];
-    static const Py_buffer nothing = {.shape = no_shape};
-    Py_buffer *view = &call->held[call->count];
-    if (call->failed || PyObject_GetBuffer(array, view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) {
-        call->failed = 1;
-        return &nothing;
-    }
-    call->count++;
-    require(call, view->format[0] && !view->format[1] && strchr(codes, view->format[0]),
-            "an array has the wrong dtype");
-    require(call, view->ndim == ndim, "an array has the wrong number of axes");
-    return call->failed ? &nothing : view;
-}
-
-/* The data of a float32 vector or matrix. A negative extent is free, and is filled in. */
-static float *floats(Call *call, PyObject *array, int flags, int64_t *rows, int64_t *cols) {
-    const Py_buffer *view = borrow(call, array, "f", cols ? 2 : 1, flags);
-    if (*rows < 0) *rows = view->shape[0];
-    if (cols && *cols < 0) *cols = view->shape[1];
-    require(call, view->shape[0] == *rows && (!cols || view->shape[1] == *cols), "an array has the wrong shape");
-    return view->buf;
-}
-
-/* Read a `Weight` of interface.py. */
-static void open_matrix(Call *call, PyObject *matrix, int flags) {
-    static const char *const names[] = {"base", "rows", "cols", "positions", "delta"};
-    Matrix *w = &call->job.w;
-    PyObject *fields = PyTuple_New(5), *positions, *delta;
-    unsigned long long seed;
-    long long rows, cols;
-    call->failed = !fields;
-    for (int i = 0; i < 5 && !call->failed; i++) {
-        PyObject *field = PyObject_GetAttrString(matrix, names[i]);
-        call->failed = !field || PyTuple_SetItem(fields, i, field);
-    }
-    if (!call->failed)
-        call->failed = !PyArg_ParseTuple(fields, "(iKf)LLOO", &w->base.kind, &seed, &w->base.scale, &rows, &cols,
-                                         &positions, &delta);
-    if (!call->failed) {
-        require(call, rows > 0 && cols > 0 && rows <= (INT64_MAX / 2) / cols, "the matrix's shape is out of range");
-        require(call, w->base.kind >= 0 && w->base.kind < KINDS, "unknown kind of base");
-    }
-    if (!call->failed) {
-        w->base.seed = seed, w->rows = rows, w->cols = cols, w->count = rows * cols;
-        if (positions != Py_None) {
-            const Py_buffer *view = borrow(call, positions, "Ilq", 1, 0);
-            w->count = view->shape[0], w->wide = view->itemsize == 8;
-            w->positions = w->count ? view->buf : (void *)w; /* NULL would mean "all" */
-        }
-        w->delta = floats(call, delta, flags, &w->count, NULL);
-    }
-    Py_XDECREF(fields);
-}
-
-/* How many features the input of a grouped product has. */
-static int64_t open_groups(Call *call, long long groups) {
-    require(call, groups > 0 && call->job.w.rows % groups == 0, "groups must divide the rows");
-    call->job.groups = groups, call->job.batch = -1;
-    return call->failed ? 0 : groups * call->job.w.cols;
-}
-
 static PyObject *finish(Call *call, Loop loop, int has_work) {
-    if (!call->failed && !pool_enter()) call->failed = 1, PyErr_NoMemory();
     if (!call->failed && has_work) {
         Py_BEGIN_ALLOW_THREADS
         loop(&call->job);
         Py_END_ALLOW_THREADS
     }
     while (call->count) PyBuffer_Release(&call->held[--call->count]);
+    if (call->job.failed) return PyErr_NoMemory();
     if (call->failed) return NULL;
     Py_RETURN_NONE;
 }
 
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
-#define OPEN(flags, format, ...)                                                \
-    Call call = {0};                                                            \
-    Job *job = &call.job;                                                       \
-    PyObject *matrix;                                                           \
-    if (!PyArg_ParseTuple(args, "O" format, &matrix, __VA_ARGS__)) return NULL; \
-    open_matrix(&call, matrix, flags)
+#define PARSE(...)                                                                                       \
+    Call opened = {.job = {.length = -1, .batch = -1, .groups = -1, .gain_count = -1, .pixels = -1, .places = -1}}; \
+    Call *call = &opened;                                                                                \
+    Job *job = &call->job;                                                                               \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL
+/* For a function whose first argument is the matrix. */
+#define OPEN(flags, format, ...)                \
+    PyObject *matrix;                           \
+    PARSE("O" format, &matrix, __VA_ARGS__);    \
+    open_matrix(call, &job->w, matrix, flags)
 
 FUNCTION(fill) {
     PyObject *out;
     long long start;
     OPEN(0, "LO", &start, &out);
-    job->start = start, job->length = -1;
-    job->out = floats(&call, out, PyBUF_WRITABLE, &job->length, NULL);
-    require(&call, start >= 0 && start <= job->w.rows * job->w.cols - job->length, "the range leaves the matrix");
-    return finish(&call, loops->fill, 1);
+    job->start = start, job->out = WRITTEN(call, out, &job->length);
+    require(call, start >= 0 && start <= job->w.rows * job->w.cols - job->length, "the range leaves the matrix");
+    return finish(call, loops->fill, 1);
 }
 
 FUNCTION(take_rows) {
     PyObject *ids, *out;
     OPEN(0, "OO", &ids, &out);
-    const Py_buffer *view = borrow(&call, ids, sizeof(long) == 8 ? "lq" : "q", 1, 0);
-    job->ids = view->buf, job->length = view->shape[0];
-    job->out = floats(&call, out, PyBUF_WRITABLE, &job->length, &job->w.cols);
-    for (int64_t i = 0; i < job->length; i++)
-        require(&call, job->ids[i] >= 0 && job->ids[i] < job->w.rows, "a row is out of range");
-    return finish(&call, loops->take_rows, 1);
+    job->ids = SHAPED(call, ids, sizeof(long) == 8 ? "lq" : "q", 0, &job->length);
+    job->out = WRITTEN(call, out, &job->length, &job->w.cols);
+    for (int64_t i = 0; i < job->length && !call->failed; i++)
+        require(call, job->ids[i] >= 0 && job->ids[i] < job->w.rows, "a row is out of range");
+    return finish(call, loops->take_rows, 1);
 }
 
 FUNCTION(tracked_values) {
     PyObject *out;
     OPEN(0, "O", &out);
-    job->out = floats(&call, out, PyBUF_WRITABLE, &job->w.count, NULL);
-    return finish(&call, loops->tracked_values, 1);
+    job->out = WRITTEN(call, out, &job->w.count);
+    return finish(call, loops->tracked_values, 1);
 }
 
 FUNCTION(commit) {
     PyObject *updated, *ages, *gains;
-    float keep;
-    OPEN(PyBUF_WRITABLE, "OOOf", &updated, &ages, &gains, &keep);
-    job->keep = keep, job->gain_count = -1;
-    job->updated = floats(&call, updated, 0, &job->w.count, NULL);
-    job->gains = floats(&call, gains, 0, &job->gain_count, NULL);
-    const Py_buffer *view = borrow(&call, ages, "H", 1, PyBUF_WRITABLE);
-    require(&call, view->shape[0] == job->w.count, "an array has the wrong shape");
-    job->ages = view->buf;
-    return finish(&call, loops->commit, 1);
+    OPEN(PyBUF_WRITABLE, "OOOf", &updated, &ages, &gains, &job->keep);
+    job->in = READ(call, updated, &job->w.count);
+    job->gains = READ(call, gains, &job->gain_count);
+    job->ages = SHAPED(call, ages, "H", PyBUF_WRITABLE, &job->w.count);
+    return finish(call, loops->commit, 1);
+}
+
+FUNCTION(accumulate) {
+    PyObject *gradient, *squares, *sums;
+    PARSE("OfOfO", &gradient, &job->scale, &squares, &job->keep, &sums);
+    job->in = READ(call, gradient, &job->length);
+    job->out = WRITTEN(call, squares, &job->length);
+    if (sums != Py_None) job->second = WRITTEN(call, sums, &job->length);
+    return finish(call, loops->accumulate, 1);
+}
+
+FUNCTION(passed) {
+    PyObject *dy, *y, *out;
+    PARSE("OOO", &dy, &y, &out);
+    job->in = READ(call, dy, &job->length), job->other = READ(call, y, &job->length);
+    job->out = WRITTEN(call, out, &job->length);
+    return finish(call, loops->passed, 1);
+}
+
+FUNCTION(peaks) {
+    PyObject *values, *hits;
+    PARSE("OfO", &values, &job->scale, &hits);
+    job->in = READ(call, values, &job->length);
+    job->hits = SHAPED(call, hits, "i", PyBUF_WRITABLE, &job->length);
+    require(call, job->length <= INT32_MAX, "an array is too long");
+    PyObject *none = finish(call, loops->peaks, 1);
+    Py_XDECREF(none);
+    return none ? PyLong_FromLongLong(job->found) : NULL;
+}
+
+FUNCTION(transpose) {
+    PyObject *x, *out;
+    PARSE("OO", &x, &out);
+    job->in = READ(call, x, &job->length, &job->batch);
+    job->out = WRITTEN(call, out, &job->batch, &job->length);
+    return finish(call, loops->transpose, 1);
 }
 
 static PyObject *product(PyObject *args, int sparse) {
-    PyObject *x, *out;
-    long long groups;
+    PyObject *x, *out, *bias;
+    long long groups, taps;
     int transposed;
-    OPEN(0, "OOLp", &x, &out, &groups, &transposed);
-    int64_t features = open_groups(&call, groups);
-    job->x = floats(&call, x, 0, transposed ? &job->w.rows : &features, &job->batch);
-    job->out = floats(&call, out, PyBUF_WRITABLE, transposed ? &features : &job->w.rows, &job->batch);
-    require(&call, !sparse || job->w.positions, "a sparse product needs positions");
+    OPEN(0, "OOLpOpL", &x, &out, &groups, &transposed, &bias, &job->relu, &taps);
+    int64_t features = open_groups(call, groups), outputs = transposed ? features : job->w.rows;
+    open_operand(call, &job->x, x, transposed ? job->w.rows : features, 0);
+    open_operand(call, &job->y, out, outputs, PyBUF_WRITABLE);
+    if (bias != Py_None) job->bias = READ(call, bias, &outputs);
+    require(call, !sparse || job->w.positions, "a sparse product needs positions");
+    require(call, !taps || (transposed && taps > 0 && job->w.cols % taps == 0), "taps must divide the columns");
+    job->taps = taps;
     const Loop choices[2][2] = {{loops->matmul, loops->matmul_transposed}, {loops->sparse_matmul, loops->sparse_transposed}};
-    return finish(&call, choices[sparse][transposed], job->batch > 0);
+    return finish(call, choices[sparse][transposed], job->batch > 0);
 }
 FUNCTION(matmul) { return product(args, 0); }
 FUNCTION(sparse_matmul) { return product(args, 1); }
 
 static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups) {
     int64_t features = open_groups(call, groups);
-    call->job.dy = floats(call, dy, 0, &call->job.w.rows, &call->job.batch);
-    call->job.x = floats(call, x, 0, &features, &call->job.batch);
+    open_operand(call, &call->job.dy, dy, call->job.w.rows, 0);
+    open_operand(call, &call->job.x, x, features, 0);
 }
 
 FUNCTION(sampled) {
-    PyObject *dy, *x, *out;
+    PyObject *targets, *dy, *x, *matrix, *out;
     long long groups;
-    OPEN(0, "OOOL", &dy, &x, &out, &groups);
-    open_factors(&call, dy, x, groups);
-    job->out = floats(&call, out, PyBUF_WRITABLE, &job->w.count, NULL);
-    job->length = job->w.rows;
-    return finish(&call, job->w.positions ? loops->sampled : loops->outer, job->w.count > 0);
+    PARSE("O!OOL", &PyTuple_Type, &targets, &dy, &x, &groups);
+    const Py_ssize_t count = PyTuple_GET_SIZE(targets);
+    require(call, count > 0 && count <= MAX_TARGETS, "there must be one or two targets");
+    for (Matrix *w = job->targets; job->target_count < count && !call->failed; job->target_count++, w++) {
+        call->failed = !PyArg_Parse(PyTuple_GET_ITEM(targets, job->target_count), "(OO)", &matrix, &out);
+        open_matrix(call, w, matrix, 0);
+        job->samples[job->target_count] = WRITTEN(call, out, &w->count);
+        job->w = job->targets[0];
+        require(call, w->positions && w->rows == job->w.rows && w->cols == job->w.cols,
+                "targets need positions, and one shape");
+    }
+    open_factors(call, dy, x, groups);
+    return finish(call, loops->sampled, job->batch > 0);
 }
 
 FUNCTION(outer) {
     PyObject *dy, *x, *out;
     long long start, groups;
-    OPEN(0, "OOLOL", &dy, &x, &start, &out, &groups);
-    open_factors(&call, dy, x, groups);
-    job->start = start, job->length = -1;
-    job->out = floats(&call, out, PyBUF_WRITABLE, &job->length, &job->w.cols);
-    require(&call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the matrix");
-    return finish(&call, loops->outer, 1);
+    OPEN(0, "OOLOLp", &dy, &x, &start, &out, &groups, &job->add);
+    open_factors(call, dy, x, groups);
+    job->start = start, job->out = WRITTEN(call, out, &job->length, &job->w.cols);
+    require(call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the matrix");
+    if (!call->failed && !job->batch && !job->add) memset(job->out, 0, job->length * job->w.cols * sizeof(float));
+    return finish(call, loops->outer, job->batch > 0 && job->length > 0);
 }
 
-FUNCTION(transpose) {
-    PyObject *x, *out;
-    if (!PyArg_ParseTuple(args, "OO", &x, &out)) return NULL;
-    Call call = {.job = {.length = -1, .batch = -1}};
-    call.job.x = floats(&call, x, 0, &call.job.length, &call.job.batch);
-    call.job.out = floats(&call, out, PyBUF_WRITABLE, &call.job.batch, &call.job.length);
-    return finish(&call, loops->transpose, 1);
+static void open_depthwise(Call *call, PyObject *filters, PyObject *table, PyObject *x) {
+    Job *job = &call->job;
+    job->taps = -1;
+    job->filters = READ(call, filters, &job->groups, &job->taps);
+    job->table = SHAPED(call, table, "i", 0, &job->places, &job->taps);
+    job->in = READ(call, x, &job->batch, &job->groups, &job->pixels);
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < job->places * job->taps && !call->failed; i++)
+        largest = (uint32_t)job->table[i] > largest ? (uint32_t)job->table[i] : largest;
+    require(call, largest <= job->pixels && largest <= INT32_MAX, "a pixel is out of range");
+}
+
+FUNCTION(depthwise) {
+    PyObject *filters, *table, *x, *out, *bias;
+    PARSE("OOOOOp", &filters, &table, &x, &out, &bias, &job->relu);
+    open_depthwise(call, filters, table, x);
+    job->out = WRITTEN(call, out, &job->batch, &job->groups, &job->places);
+    if (bias != Py_None) job->bias = READ(call, bias, &job->groups);
+    return finish(call, loops->depthwise, 1);
+}
+
+FUNCTION(depthwise_backward) {
+    PyObject *filters, *table, *x, *dy, *dx, *slopes;
+    PARSE("OOOOOO", &filters, &table, &x, &dy, &dx, &slopes);
+    open_depthwise(call, filters, table, x);
+    job->other = READ(call, dy, &job->batch, &job->groups, &job->places);
+    if (dx != Py_None) job->out = WRITTEN(call, dx, &job->batch, &job->groups, &job->pixels);
+    job->second = WRITTEN(call, slopes, &job->groups, &job->taps);
+    return finish(call, loops->depthwise_backward, 1);
+}
+
+/* spin(rounds): 192 floating-point operations a round, for benchmarks to find a core's peak */
+FUNCTION(spin) {
+    long long rounds;
+    PARSE("L", &rounds);
+    job->length = rounds, job->scale = 0.5f;
+    return finish(call, loops->spin, 1);
 }
 
 /* configure(threads, allow_avx2) -> the name of the instruction set now in use */
@@ -217,9 +212,11 @@ FUNCTION(allow_core) {
 }
 
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
-static PyMethodDef functions[] = {ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),
-                                  ENTRY(matmul),  ENTRY(sampled),   ENTRY(outer),          ENTRY(transpose),
-                                  ENTRY(sparse_matmul), ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),        ENTRY(accumulate),
+    ENTRY(passed),  ENTRY(peaks),     ENTRY(transpose),      ENTRY(matmul),        ENTRY(sparse_matmul),
+    ENTRY(sampled), ENTRY(outer),     ENTRY(depthwise),      ENTRY(depthwise_backward),
+    ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 #define WORTH_SHARING 5e5
+#define KEPT_FLOATS (1 << 20) /* each thread keeps this much scratch, resident only where it has been used */
 #define YIELDS 500 /* a fraction of a millisecond */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -24,14 +25,21 @@ static atomic_int working; /* how many have joined it and not left */
 typedef struct {
     Task task;
     const void *job;
-    int64_t count;
+    int64_t count, floats;
     _Atomic int64_t next;
 } Batch;
 static Batch *current;
 
+/* A thread that gets no scratch leaves the tasks to the others. */
 static void drain(Batch *batch) {
-    float *scratch = pthread_getspecific(scratch_key);
+    const int kept = batch->floats <= KEPT_FLOATS;
+    void *scratch = kept ? pthread_getspecific(scratch_key) : NULL;
+    if (!scratch) {
+        if (posix_memalign(&scratch, 64, (kept ? KEPT_FLOATS : batch->floats) * sizeof(float))) return;
+        if (kept) pthread_setspecific(scratch_key, scratch);
+    }
     for (int64_t i; (i = batch->next++) < batch->count;) batch->task(batch->job, i, scratch);
+    if (!kept) free(scratch);
 }
 
 #ifdef __linux__
@@ -45,7 +53,6 @@ static void take_cores(void) {}
 
 static void *serve(void *unused) {
     take_cores();
-    if (!pool_enter()) return unused;
     pthread_mutex_lock(&lock);
     for (;;) {
         /* Waking takes as long as a small layer does, and the next layer is usually close. */
@@ -61,6 +68,7 @@ static void *serve(void *unused) {
         pthread_mutex_lock(&lock);
         if (!--working) pthread_cond_signal(&finished);
     }
+    return unused;
 }
 
 static void hire(int wanted) {
@@ -89,15 +97,8 @@ void pool_init(void) {
 void pool_set_threads(int count) { threads = count; }
 int pool_threads(void) { return threads; }
 
-int pool_enter(void) {
-    void *scratch = pthread_getspecific(scratch_key);
-    if (scratch) return 1;
-    if (posix_memalign(&scratch, 64, SCRATCH_FLOATS * sizeof(float))) return 0;
-    return !pthread_setspecific(scratch_key, scratch);
-}
-
-void pool_run(Task task, const void *job, int64_t count, double work) {
-    Batch batch = {task, job, count, 0};
+int pool_run(Task task, const void *job, int64_t count, double work, int64_t floats) {
+    Batch batch = {task, job, count, floats, 0};
     int helpers = (count < threads ? (int)count : threads) - 1, shared = 0;
     if (helpers > 0 && work >= WORTH_SHARING) {
         pthread_mutex_lock(&lock);
@@ -111,11 +112,12 @@ void pool_run(Task task, const void *job, int64_t count, double work) {
         pthread_mutex_unlock(&lock);
     }
     drain(&batch);
-    if (!shared) return;
+    if (!shared) return batch.next >= count;
     for (int i = 0; i < YIELDS && working; i++) sched_yield();
     pthread_mutex_lock(&lock);
     seats = 0;
     while (working) pthread_cond_wait(&finished, &lock);
     current = NULL;
     pthread_mutex_unlock(&lock);
+    return batch.next >= count;
 }

@@ -1,73 +1,180 @@
-/* Products with a matrix whose base is zero, in O(count) arithmetic. loops.h includes this. */
+/* Products that touch only the tracked positions, in O(count) arithmetic. A row of a panel is one to
+ * eight vectors, which stay in registers. Each loop is compiled for every such count. */
 
-/* out[0..8 * VECTORS) = the sum, over the entries from `entry` to `end`, of delta * x[its column]. */
-#define GATHER_ROW(VECTORS)                                                       \
-    for (; j + 8 * VECTORS <= part.width; j += 8 * VECTORS) {                     \
-        vec sums[VECTORS] = {{0}};                                                \
-        for (int64_t e = entry; e < end; e++) {                                   \
-            const float *from = x + (position_of(w, e) - start) * n + j;          \
-            const vec s = SPLAT(w->delta[e]);                                     \
-            for (int v = 0; v < VECTORS; v++) sums[v] = FMA(s, AT(from + 8 * v), sums[v]); \
-        }                                                                         \
-        for (int v = 0; v < VECTORS; v++) AT(out + j + 8 * v) = sums[v];          \
+enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
+
+#define FOR_VECTORS(count, call)                                                             \
+    switch (count) {                                                                         \
+        case 1: call(1); break; case 2: call(2); break; case 3: call(3); break;              \
+        case 4: call(4); break; case 5: call(5); break; case 6: call(6); break;              \
+        case 7: call(7); break; default: call(8);                                            \
     }
+/* The entries from `entry` on, while they lie in start..start+length, each with its `place` in that
+ * range. The comparison is unsigned, so even unsorted positions cannot stray. */
+#define EACH_ENTRY(w, entry, start, length) \
+    for (uint64_t place; entry < (w)->count && (place = position_of(w, entry) - (start)) < (uint64_t)(length); entry++)
 
-/* The end of the run of entries, from `entry` on, that lie in start..start+length. The comparison is
- * unsigned, so even unsorted positions cannot stray. */
-static inline int64_t run_end(const Matrix *w, int64_t entry, uint64_t start, uint64_t length) {
-    while (entry < w->count && position_of(w, entry) - start < length) entry++;
+/* The columns of a panel that has a row for each of the matrix's columns. It should stay in L2. */
+static int64_t sparse_width(const Job *job) {
+    const int64_t widest = job->w.cols > 1200 ? 32 : 64;
+    return CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, widest)), 8) * 8;
+}
+
+static double sparse_work(const Job *job, int64_t count) {
+    return 3.0 * (count + job->w.rows + job->w.cols * job->groups) * (job->batch + 16);
+}
+
+SPECIALIZED int64_t gather_rows(const Matrix *w, int64_t entry, int64_t row, int64_t rows, const float *panel,
+                                float *out, const int vectors) {
+    for (uint64_t start = row * w->cols; rows--; start += w->cols, out += 8 * vectors) {
+        vec sums[8] = {{0}};
+        EACH_ENTRY(w, entry, start, w->cols) {
+            const vec s = SPLAT(w->delta[entry]);
+            for (int v = 0; v < vectors; v++) sums[v] = FMA(s, AT(panel + 8 * (place * vectors + v)), sums[v]);
+        }
+        for (int v = 0; v < vectors; v++) AT(out + 8 * v) = sums[v];
+    }
     return entry;
 }
 
 TASK(sparse_matmul_task) {
     OPEN_JOB;
-    const int64_t n = job->batch, group_rows = w->rows / job->groups;
+    const int64_t group_rows = w->rows / job->groups;
     const Part part = part_of(job, index, group_rows);
-    const int64_t first = part.group * group_rows + part.first;
-    const float *x = job->x + part.group * w->cols * n + part.column;
-    for (int64_t row = first, entry = seek(w, 0, first * w->cols), end; row < first + part.count; row++, entry = end) {
-        const uint64_t start = row * w->cols;
-        float *out = job->out + row * n + part.column;
-        int64_t j = 0;
-        end = run_end(w, entry, start, w->cols);
-        GATHER_ROW(8) GATHER_ROW(4) GATHER_ROW(1)
-        if (j < part.width && part.width >= 8) {
-            j = part.width - 8; /* the last few, with some that are done again */
-            GATHER_ROW(1)
-        }
-        for (; j < part.width; j++) {
-            float sum = 0;
-            for (int64_t e = entry; e < end; e++) sum += w->delta[e] * x[(position_of(w, e) - start) * n + j];
-            out[j] = sum;
+    const int64_t first = part.group * group_rows + part.first, end = first + part.count;
+    const int64_t width = part.end - part.column, ld = CEIL_DIV(width, 8) * 8;
+    float *sums = scratch, *panel = sums + BLOCK_ROWS * ld;
+    Strip strip;
+    open_strip(&strip, &job->x, part.column, width);
+    pack(&strip, part.group * w->cols, w->cols, panel, ld);
+    open_strip(&strip, &job->y, part.column, width);
+    for (int64_t row = first, entry = seek(w, 0, first * w->cols); row < end; row += BLOCK_ROWS) {
+        const int64_t rows = MIN(BLOCK_ROWS, end - row);
+#define CALL(vectors) entry = gather_rows(w, entry, row, rows, panel, sums, vectors)
+        FOR_VECTORS(ld / 8, CALL)
+#undef CALL
+        deliver(job, &strip, row, rows, sums, ld);
+    }
+}
+
+static void sparse_matmul(Job *job) {
+    const int64_t outputs = job->w.rows / job->groups;
+    job->width = sparse_width(job);
+    const int64_t tasks = plan_parts(job, outputs, outputs, 8);
+    run(sparse_matmul_task, job, tasks, sparse_work(job, job->w.count), (BLOCK_ROWS + job->w.cols) * job->width);
+}
+
+/* Part of some rows of a matrix. A task that takes several strips looks for each row's entries once. */
+typedef struct {
+    int64_t row, rows, col, cols, *firsts, entry;
+    int known;
+} Window;
+
+static inline int64_t first_entry(const Matrix *w, const Window *at, int64_t i, int64_t entry) {
+    return at->known ? at->firsts[i] : (at->firsts[i] = seek(w, entry, (at->row + i) * w->cols + at->col));
+}
+
+SPECIALIZED int64_t scatter_rows(const Matrix *w, const Window at, const float *panel, float *sums, const int vectors) {
+    int64_t entry = at.entry;
+    for (int64_t i = 0; i < at.rows; i++, panel += 8 * vectors) {
+        vec head[8];
+        for (int v = 0; v < vectors; v++) head[v] = AT(panel + 8 * v);
+        entry = first_entry(w, &at, i, entry);
+        EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
+            const vec s = SPLAT(w->delta[entry]);
+            float *to = sums + 8 * place * vectors;
+            for (int v = 0; v < vectors; v++) AT(to + 8 * v) = FMA(s, head[v], AT(to + 8 * v));
         }
     }
+    return entry;
 }
 
 TASK(sparse_transposed_task) {
     OPEN_JOB;
-    const int64_t n = job->batch, group_rows = w->rows / job->groups;
     const Part part = part_of(job, index, w->cols);
-    float *out = job->out + (part.group * w->cols + part.first) * n + part.column;
-    clear(out, n, part);
-    for (int64_t row = part.group * group_rows, entry = 0; row < (part.group + 1) * group_rows; row++) {
-        const uint64_t start = row * w->cols + part.first;
-        const float *from = job->x + row * n + part.column;
-        entry = seek(w, entry, start);
-        for (const int64_t end = run_end(w, entry, start, part.count); entry < end; entry++) {
-            float *to = out + (position_of(w, entry) - start) * n;
-            const float delta = w->delta[entry];
-            const vec s = SPLAT(delta);
-            int64_t j = 0;
-            for (; j + 8 <= part.width; j += 8) AT(to + j) = FMA(s, AT(from + j), AT(to + j));
-            for (; j < part.width; j++) to[j] += delta * from[j];
+    const int64_t group_rows = w->rows / job->groups, top = part.group * group_rows;
+    float *panel = scratch, *sums = panel + BLOCK_ROWS * job->width;
+    int64_t *firsts = (int64_t *)(sums + part.count * job->width);
+    Strip strip;
+    for (int64_t column = part.column; column < part.end; column += job->width) {
+        const int64_t width = MIN(job->width, part.end - column), ld = CEIL_DIV(width, 8) * 8;
+        open_strip(&strip, &job->x, column, width);
+        memset(sums, 0, part.count * ld * sizeof(float));
+        for (int64_t i = 0, entry = 0; i < group_rows; i += BLOCK_ROWS) {
+            const Window at = {top + i, MIN(BLOCK_ROWS, group_rows - i), part.first, part.count, firsts + i, entry,
+                               column > part.column};
+            pack(&strip, at.row, at.rows, panel, ld);
+#define CALL(vectors) entry = scatter_rows(w, at, panel, sums, vectors)
+            FOR_VECTORS(ld / 8, CALL)
+#undef CALL
+        }
+        open_strip(&strip, &job->y, column, width);
+        deliver(job, &strip, part.group * w->cols + part.first, part.count, sums, ld);
+    }
+}
+
+static void sparse_transposed(Job *job) {
+    job->width = sparse_width(job);
+    const int64_t tasks = plan_parts(job, job->w.cols, job->w.cols, 8);
+    run(sparse_transposed_task, job, tasks, sparse_work(job, job->w.count),
+        (BLOCK_ROWS + job->span) * job->width + 2 * job->w.rows);
+}
+
+SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *left, const float *right, float *out,
+                                const int vectors) {
+    int64_t entry = at.entry;
+    for (int64_t i = 0; i < at.rows; i++, left += 8 * vectors) {
+        vec head[8];
+        for (int v = 0; v < vectors; v++) head[v] = AT(left + 8 * v);
+        entry = first_entry(w, &at, i, entry);
+        EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
+            const float *from = right + 8 * place * vectors;
+            vec sum = head[0] * AT(from);
+            for (int v = 1; v < vectors; v++) sum = FMA(head[v], AT(from + 8 * v), sum);
+            out[entry] += SUM(sum);
+        }
+    }
+    return entry;
+}
+
+/* Tasks split the longer side of a group, since each of them packs all of the other. */
+static int splits_rows(const Job *job) { return job->w.rows / job->groups >= job->w.cols; }
+
+TASK(sampled_task) {
+    OPEN_JOB;
+    const int64_t group_rows = w->rows / job->groups, side = MAX(group_rows, w->cols);
+    const int64_t spans = CEIL_DIV(side, job->span), group = index / spans;
+    const int64_t first = index % spans * job->span, count = MIN(job->span, side - first);
+    const int by_rows = splits_rows(job);
+    const int64_t top = group * group_rows + (by_rows ? first : 0), rows = by_rows ? count : group_rows;
+    const int64_t col = by_rows ? 0 : first, cols = by_rows ? w->cols : count;
+    float *left = scratch, *right = left + BLOCK_ROWS * job->width;
+    int64_t *firsts = (int64_t *)(right + cols * job->width);
+    Strip strip;
+    for (int64_t column = 0; column < job->batch; column += job->width) {
+        const int64_t width = MIN(job->width, job->batch - column), ld = CEIL_DIV(width, 8) * 8;
+        int64_t entries[MAX_TARGETS] = {0};
+        open_strip(&strip, &job->x, column, width);
+        pack(&strip, group * w->cols + col, cols, right, ld);
+        open_strip(&strip, &job->dy, column, width);
+        for (int64_t i = 0; i < rows; i += BLOCK_ROWS) {
+            pack(&strip, top + i, MIN(BLOCK_ROWS, rows - i), left, ld);
+            for (int t = 0; t < job->target_count; t++) {
+                const Matrix target = job->targets[t];
+                const Window at = {top + i, MIN(BLOCK_ROWS, rows - i), col, cols, firsts + t * rows + i, entries[t],
+                                   column > 0};
+#define CALL(vectors) entries[t] = sample_rows(&target, at, left, right, job->samples[t], vectors)
+                FOR_VECTORS(ld / 8, CALL)
+#undef CALL
+            }
         }
     }
 }
 
-static void run_sparse(Task task, Job *job, int64_t outputs) {
-    const int64_t others = job->groups * CEIL_DIV(job->batch, WIDTH);
-    job->span = CEIL_DIV(outputs, CEIL_DIV(2 * pool_threads(), others));
-    pool_run(task, job, others * CEIL_DIV(outputs, job->span), 4.0 * (job->w.count + outputs) * (job->batch + 16));
+static void sampled(Job *job) {
+    const int64_t side = MAX(job->w.rows / job->groups, job->w.cols);
+    job->width = sparse_width(job);
+    job->span = CEIL_DIV(side, CEIL_DIV(pool_threads(), job->groups));
+    run(sampled_task, job, job->groups * CEIL_DIV(side, job->span), sparse_work(job, job->w.count * job->target_count),
+        (BLOCK_ROWS + (splits_rows(job) ? job->w.cols : job->span)) * job->width + 2 * MAX_TARGETS * job->w.rows);
 }
-static void sparse_matmul(Job *job) { run_sparse(sparse_matmul_task, job, job->w.rows / job->groups); }
-static void sparse_transposed(Job *job) { run_sparse(sparse_transposed_task, job, job->w.cols); }

@@ -1,0 +1,104 @@
+"""The steps that speed.py times, and their nets in Gluon."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+RATE = 1e-4
+
+
+class Work(NamedTuple):
+    title: str
+    net: str
+    budget: float
+    shape: tuple[int, ...]
+    """Of the input."""
+    fades: bool = True
+    train: bool = True
+    backend: str = "native"
+
+
+WORKS = {
+    "wide32": Work("4 x Dense 4096, 1%, batch 32", "wide", 0.01, (32, 4096)),
+    "wide128": Work("the same, batch 128", "wide", 0.01, (128, 4096)),
+    "inference": Work("the same, inference, batch 1", "wide", 0.01, (1, 4096), train=False),
+    "lenet": Work("LeNet-300-100, 5%, batch 100", "lenet", 0.05, (100, 784)),
+    "lstm100": Work("LSTM, 2 x 100, 20%, 35 steps, batch 20", "lstm", 0.2, (35, 20, 100), False),
+    "lstm650": Work("the same, 2 x 650, 10%", "lstm", 0.1, (35, 20, 650)),
+    "resnet": Work("ResNet-18, 5%, 32x32, batch 32", "resnet", 0.05, (32, 3, 32, 32)),
+    "convnet": Work("MNIST convnet, 10%, batch 100", "convnet", 0.1, (100, 1, 28, 28), False),
+    "mobilenet": Work(
+        "MobileNet v2, 10%, 96x96, batch 16", "mobilenet", 0.1, (16, 3, 96, 96), False
+    ),
+    "transformer": Work(
+        "Transformer, 4 x 512, 5%, 8 x 64 tokens", "transformer", 0.05, (8, 64, 512)
+    ),
+    "numpy": Work("the first row, NumPy backend", "wide", 0.01, (32, 4096), False, backend="numpy"),
+}
+
+
+def labels(work: Work) -> np.ndarray:
+    """A class for each example, or for each token of a sequence."""
+    return np.random.default_rng(1).integers(
+        10, size=work.shape[: 2 if len(work.shape) == 3 else 1]
+    )
+
+
+def gluon_net(work: Work) -> Any:
+    import nets
+
+    from mxnet import gluon
+    from mxnet.gluon import nn
+
+    if work.net == "wide":
+        return nets.chain(*(nn.Dense(4096, "relu" if n < 3 else None) for n in range(4)))
+    if work.net == "lstm":
+        return nets.chain(gluon.rnn.LSTM(work.shape[2], 2, input_size=work.shape[2]))
+    if work.net == "convnet":
+        stages = [b for n in (16, 32) for b in (nn.Conv2D(n, 5, activation="relu"), nn.MaxPool2D())]
+        return nets.chain(*stages, nn.Dense(256, "relu"), nn.Dense(10))
+    if work.net == "transformer":
+        return nets.chain(*(nets.Attention(512, 8, work.shape[1]) for _ in range(4)))
+    if work.net == "lenet":
+        return nets.mlp(1)
+    name = {"resnet": "resnet18_v1", "mobilenet": "mobilenetv2_1.0"}[work.net]
+    return gluon.model_zoo.vision.get_model(name, classes=10)
+
+
+def gluon_step(work: Work, side: str, x: np.ndarray, net: Any = None) -> Callable[[], None]:
+    """A step of the "stock", "seeded" or "faded" side. The last two select at every 50th."""
+    import gluon_seeded as gs
+    from gluon_seeded.trainer import state_of
+
+    import mxnet as mx
+    from mxnet import autograd, gluon, nd
+
+    net, inputs, targets = net or gluon_net(work), nd.array(x), nd.array(labels(work))
+    if side != "stock":
+        net.infer_shape(inputs)
+        gs.convert(net, work.budget)
+    params, options = net.collect_params(), {"learning_rate": RATE}
+    net.initialize(mx.init.Xavier())
+    net.hybridize(static_alloc=True, static_shape=True)
+    loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
+
+    def step() -> None:
+        with autograd.record():
+            loss = loss_function(net(inputs), targets)
+        loss.backward()
+        trainer.step(len(x))
+        nd.waitall()
+
+    if side == "faded":
+        trainer = gs.Trainer(params, "adam", options, recipe=gs.Recipe(5, fade=True))
+        step()
+        # That faded in one step. Go on as a long run would from its 500th.
+        trainer = gs.Trainer(params, "adam", options, recipe=gs.Recipe(2500, fade=True))
+        state_of(trainer).steps = 500
+    elif work.train:
+        trainer = (gluon.Trainer if side == "stock" else gs.Trainer)(params, "adam", options)
+    if not work.train:
+        params.setattr("grad_req", "null")
+    return step if work.train else lambda: net(inputs).wait_to_read()

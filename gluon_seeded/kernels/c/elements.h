@@ -1,0 +1,110 @@
+/* The loops that treat each value or entry on its own. */
+
+enum { RUN = 8192 }; /* values in a task */
+
+TASK(fill_task) {
+    OPEN_JOB;
+    int64_t at = index * RUN, start = job->start + at;
+    build(w, start, MIN(RUN, job->length - at), job->out + at, seek(w, 0, start));
+}
+static void fill(Job *job) { run(fill_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
+
+TASK(take_rows_task) {
+    OPEN_JOB;
+    for (int64_t i = index * job->span; i < MIN((index + 1) * job->span, job->length); i++) {
+        uint64_t start = (uint64_t)job->ids[i] * w->cols;
+        build(w, start, w->cols, job->out + i * w->cols, seek(w, 0, start));
+    }
+}
+static void take_rows(Job *job) {
+    job->span = CEIL_DIV(RUN, job->w.cols);
+    run(take_rows_task, job, CEIL_DIV(job->length, job->span), 8.0 * job->length * job->w.cols, 0);
+}
+
+TASK(tracked_values_task) {
+    OPEN_JOB;
+    int64_t first = index * RUN;
+    int n = MIN(RUN, w->count - first);
+    base_under(w, first, n, scratch);
+    for (int i = 0; i < n; i++) job->out[first + i] = scratch[i] + w->delta[first + i];
+}
+static void tracked_values(Job *job) {
+    run(tracked_values_task, job, CEIL_DIV(job->w.count, RUN), 16.0 * job->w.count, RUN);
+}
+
+TASK(commit_task) {
+    OPEN_JOB;
+    int64_t first = index * RUN;
+    int n = MIN(RUN, w->count - first);
+    float *delta = w->delta + first, *change = scratch;
+    const float *updated = job->in + first, *gains = job->gains, keep = job->keep;
+    base_under(w, first, n, change);
+    for (int i = 0; i < n; i++) change[i] = updated[i] - (change[i] + delta[i]);
+    uint16_t *ages = job->ages + first;
+    const int oldest = MIN(job->gain_count - 1, UINT16_MAX);
+    if (oldest >= 0)
+        for (int i = 0; i < n; i++) change[i] *= gains[MIN(ages[i], oldest)];
+    for (int i = 0; i < n; i++) delta[i] = delta[i] * keep + change[i];
+    for (int i = 0; i < n; i++) ages[i] += ages[i] < UINT16_MAX;
+}
+static void commit(Job *job) { run(commit_task, job, CEIL_DIV(job->w.count, RUN), 32.0 * job->w.count, RUN); }
+
+TASK(accumulate_task) {
+    OPEN_JOB;
+    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
+    const float *gradient = job->in + first, scale = job->scale, keep = job->keep;
+    float *squares = job->out + first;
+    for (int64_t i = 0; i < n; i++) squares[i] = squares[i] * keep + (gradient[i] * scale) * (gradient[i] * scale);
+    if (!job->second) return;
+    float *sums = job->second + first;
+    for (int64_t i = 0; i < n; i++) sums[i] += gradient[i] * scale;
+}
+static void accumulate(Job *job) { run(accumulate_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
+
+TASK(passed_task) {
+    OPEN_JOB;
+    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
+    const float *restrict dy = job->in + first, *restrict y = job->other + first;
+    float *out = job->out + first;
+    for (int64_t i = 0; i < n; i++) out[i] = dy[i] * (float)(y[i] > 0);
+}
+static void passed(Job *job) { run(passed_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
+
+static void peaks(Job *job) {
+    const float *values = job->in, floor = job->scale;
+    const int64_t n = job->length;
+    int32_t *hit = job->hits;
+    int64_t i = 0;
+#ifdef BEYOND
+    for (; i + 64 <= n; i += 64) {
+        uint64_t mask = 0;
+        for (int v = 0; v < 64; v += 8) mask |= (uint64_t)BEYOND(AT(values + i + v), floor) << v;
+        for (; mask; mask &= mask - 1) *hit++ = i + __builtin_ctzll(mask);
+    }
+#endif
+    for (; i < n; i++)
+        if (!(__builtin_fabsf(values[i]) <= floor)) *hit++ = i;
+    job->found = hit - job->hits;
+}
+
+/* in: a length x batch matrix. */
+TASK(transpose_task) {
+    OPEN_JOB;
+    const int64_t strips = CEIL_DIV(job->batch, WIDTH);
+    const int64_t row = index / strips * WIDTH, col = index % strips * WIDTH;
+    transpose_block(job->in + row * job->batch + col, job->batch, MIN(WIDTH, job->length - row),
+                    MIN(WIDTH, job->batch - col), job->out + col * job->length + row, job->length);
+}
+static void transpose(Job *job) {
+    run(transpose_task, job, CEIL_DIV(job->length, WIDTH) * CEIL_DIV(job->batch, WIDTH),
+        8.0 * job->length * job->batch, 0);
+}
+
+/* 96 multiply-adds for each of `length` rounds, on registers alone: what a core can do at best. */
+static void spin(Job *job) {
+    vec sums[12], s = SPLAT(job->scale);
+    for (int i = 0; i < 12; i++) sums[i] = SPLAT((float)i);
+    for (int64_t round = job->length; round > 0; round--)
+        for (int i = 0; i < 12; i++) sums[i] = FMA(s, sums[i], s);
+    for (int i = 0; i < 12; i++) job->keep += sums[i][0];
+}

@@ -1,0 +1,157 @@
+/* Products work on panels: contiguous copies of a few rows and columns of an operand. Copying in and
+ * out is where a batch is transposed, and where an image is unfolded and folded. */
+
+enum { WIDTH = 128 }; /* the most columns of a panel */
+
+typedef struct {
+    int64_t index[MAX_AXES], offset;
+} Cursor;
+
+static inline Cursor cursor_at(const Axes *axes, int64_t i) {
+    Cursor cursor;
+    cursor.offset = 0;
+    for (int a = axes->count - 1; a >= 0; i /= axes->extent[a--])
+        cursor.index[a] = i % axes->extent[a], cursor.offset += cursor.index[a] * axes->stride[a];
+    return cursor;
+}
+
+/* Move on by `steps`, which must not pass the end of the last axis. */
+static inline void advance(const Axes *axes, Cursor *cursor, int64_t steps) {
+    for (int a = axes->count - 1; a >= 0; a--, steps = 1) {
+        cursor->offset += steps * axes->stride[a];
+        if ((cursor->index[a] += steps) < axes->extent[a]) return;
+        cursor->offset -= cursor->index[a] * axes->stride[a], cursor->index[a] = 0;
+    }
+}
+
+/* Some consecutive columns of an operand, as runs along its last axis. */
+typedef struct {
+    const Operand *of;
+    int64_t width, stride, offset[WIDTH];
+    int runs, length[WIDTH];
+} Strip;
+
+static void open_strip(Strip *strip, const Operand *of, int64_t column, int64_t width) {
+    const Axes *axes = &of->columns;
+    const int last = axes->count - 1;
+    Cursor cursor = cursor_at(axes, column);
+    strip->of = of, strip->width = width, strip->stride = axes->stride[last];
+    for (strip->runs = 0; width > 0; strip->runs++) {
+        const int length = MIN(width, axes->extent[last] - cursor.index[last]);
+        strip->offset[strip->runs] = cursor.offset, strip->length[strip->runs] = length;
+        advance(axes, &cursor, length);
+        width -= length;
+    }
+}
+
+static inline int is_batch_major(const Strip *strip) {
+    return strip->stride != 1 && strip->of->rows.count == 1 && strip->of->rows.stride[0] == 1;
+}
+
+/* to[i * to_step] = from[i * from_step], or +=. The steps are constants wherever speed matters. */
+SPECIALIZED void
+move_run(const float *restrict from, int64_t from_step, float *restrict to, int64_t to_step, int length, int add) {
+    int i = 0;
+    if (from_step == 1 && to_step == 1 && length >= 8) {
+        vec last = AT(from + length - 8); /* it may overlap the one before */
+        if (add) last += AT(to + length - 8);
+        for (; i + 8 < length; i += 8) {
+            if (add) AT(to + i) += AT(from + i);
+            else AT(to + i) = AT(from + i);
+            __asm__("" : "+r"(i)); /* or GCC calls memcpy */
+        }
+        AT(to + length - 8) = last;
+        return;
+    }
+    for (; i < length; i++) to[i * to_step] = add ? to[i * to_step] + from[i * from_step] : from[i * from_step];
+}
+
+/* panel[i][j] = operand[first + i][the strip's column j], with zeros up to a multiple of 8 columns. */
+static void pack(const Strip *strip, int64_t first, int64_t count, float *panel, int64_t ld) {
+    const Operand *of = strip->of;
+    const int64_t stride = strip->stride;
+    if (strip->width % 8)
+        for (int64_t i = 0; i < count; i++) AT(panel + i * ld + strip->width / 8 * 8) = (vec){0};
+    if (is_batch_major(strip)) {
+        for (int r = 0; r < strip->runs; panel += strip->length[r++])
+            transpose_block(of->data + first + strip->offset[r], stride, strip->length[r], count, panel, ld);
+        return;
+    }
+    Cursor row = cursor_at(&of->rows, first);
+    for (int64_t i = 0; i < count; i++, advance(&of->rows, &row, 1)) {
+        const float *from = of->data + row.offset;
+        float *to = panel + i * ld;
+#define RUNS(step) for (int r = 0; r < strip->runs; to += strip->length[r++]) \
+        move_run(from + strip->offset[r], step, to, 1, strip->length[r], 0)
+        if (stride == 1) RUNS(1);
+        else if (stride == 2) RUNS(2);
+        else RUNS(stride);
+#undef RUNS
+    }
+}
+
+/* The reverse. With `add` it adds, and the operand's elements may then be the same memory. */
+static void unpack(const Strip *strip, int64_t first, int64_t count, const float *panel, int64_t ld, int add) {
+    const Operand *of = strip->of;
+    const int64_t stride = strip->stride;
+    if (is_batch_major(strip) && !add) {
+        for (int r = 0; r < strip->runs; panel += strip->length[r++])
+            for (int j = 0; j < strip->length[r]; j += 8) /* so that the writes are long */
+                for (int64_t i = 0; i < count; i += 8)
+                    transpose_block(panel + i * ld + j, ld, MIN(8, count - i), MIN(8, strip->length[r] - j),
+                                    of->data + first + i + strip->offset[r] + j * stride, stride);
+        return;
+    }
+    Cursor row = cursor_at(&of->rows, first);
+    for (int64_t i = 0; i < count; i++, advance(&of->rows, &row, 1)) {
+        const float *from = panel + i * ld;
+        float *to = of->data + row.offset;
+#define RUNS(step, add) for (int r = 0; r < strip->runs; from += strip->length[r++]) \
+        move_run(from, 1, to + strip->offset[r], step, strip->length[r], add)
+        if (stride == 1 && add) RUNS(1, 1);
+        else if (stride == 1) RUNS(1, 0);
+        else RUNS(stride, add);
+#undef RUNS
+    }
+}
+
+/* Give a product's finished rows their bias and activation, and write them out. */
+static void deliver(const Job *job, const Strip *strip, int64_t first, int64_t count, float *sums, int64_t ld) {
+    if (job->bias || job->relu) {
+        const int relu = job->relu;
+        for (int64_t i = 0; i < count; i++) {
+            const vec bias = SPLAT(job->bias ? job->bias[first + i] : 0);
+            for (float *at = sums + i * ld, *end = at + strip->width; at < end; at += 8) {
+                vec value = AT(at) + bias;
+                if (relu) value = rectified(value);
+                AT(at) = value;
+            }
+        }
+    }
+    unpack(strip, first, count, sums, ld, job->taps > 0);
+}
+
+/* A product's task: one group, one span of its outputs, and one strip of the batch. Where the outputs
+ * overlap, a span is whole channels, and has all strips. */
+typedef struct {
+    int64_t group, first, count, column, end;
+} Part;
+
+static int64_t strips_of(const Job *job) { return job->taps ? 1 : CEIL_DIV(job->batch, job->width); }
+
+static Part part_of(const Job *job, int64_t index, int64_t outputs) {
+    const int64_t strips = strips_of(job), spans = CEIL_DIV(outputs, job->span);
+    const int64_t first = index / strips % spans * job->span, column = index % strips * job->width;
+    return (Part){index / strips / spans, first, MIN(job->span, outputs - first), column,
+                  job->taps ? job->batch : MIN(job->batch, column + job->width)};
+}
+
+/* Set a span of at most about `longest` outputs, so that the tasks share out evenly. Returns their count. */
+static int64_t plan_parts(Job *job, int64_t outputs, int64_t longest, int64_t unit) {
+    const int64_t others = job->groups * strips_of(job), threads = pool_threads();
+    int64_t spans = CEIL_DIV(outputs, longest);
+    while (spans * others % threads && spans * others < 6 * threads) spans++;
+    unit = job->taps ? job->taps : unit;
+    job->span = CEIL_DIV(CEIL_DIV(outputs, spans), unit) * unit;
+    return others * CEIL_DIV(outputs, job->span);
+}
