@@ -24,6 +24,8 @@ kernels = Extension(
         "-ffp-contract=off",
         # Lets a square root be one instruction instead of a call to libm.
         "-fno-math-errno",
+        # Lets loops that compare floats be vectorized.
+        "-fno-trapping-math",
     ],
     extra_link_args=["-pthread"],
     optional=True,  # without a compiler, the NumPy kernels run

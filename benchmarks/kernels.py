@@ -1,8 +1,7 @@
-"""The generator beside memcpy, and the fused product beside FullyConnected, by thread count."""
+"""Each kernel's rate, and its share of what a core can do: multiply-adds, or copying from L2."""
 
 from __future__ import annotations
 
-import statistics
 import timeit
 from functools import partial
 from typing import Callable
@@ -13,48 +12,111 @@ from common import call, print_table, serve
 from gluon_seeded import kernels
 from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels.generator import NORMAL, UNIFORM, scatter
+from gluon_seeded.ops.window import Window, pixel_table, unfolding
 
 from mxnet import nd
 
 N = 4096
+Kernel = tuple[float, Callable[[], object]]
+"""How many operations or bytes a call handles, and the call."""
+
+
+def matrix(rows: int, cols: int, share: float, kind: int = UNIFORM, scale: float = 1) -> Matrix:
+    positions = scatter(0, int(rows * cols * share), rows * cols)
+    return Matrix(Seeded(kind, 0, scale), (rows, cols), positions, ones(len(positions)))
+
+
+def ones(*shape: int) -> np.ndarray:
+    return np.ones(shape, np.float32)
+
+
+def products(
+    title: str, w: Matrix, x: np.ndarray, y: np.ndarray, taps: int = 0
+) -> dict[str, Kernel]:
+    faded, batch = w._replace(base=Seeded.constant(0)), y.size // w.rows
+    full, few, slopes = 2 * w.size * batch, 2 * len(w.delta) * batch, np.zeros_like(w.delta)
+    dy, dx = y.copy("K"), np.ndarray(x.shape, "f", x.base.copy(), 0, x.strides)
+    return {
+        f"{title}: tiled": (full, partial(kernels.matmul, w, x, y)),
+        f"{title}: tiled, transposed": (
+            full,
+            partial(kernels.matmul, w, dy, dx, 1, True, taps=taps),
+        ),
+        f"{title}: sparse": (few, partial(kernels.matmul, faded, x, y)),
+        f"{title}: sparse, transposed": (
+            few,
+            partial(kernels.matmul, faded, dy, dx, 1, True, taps=taps),
+        ),
+        f"{title}: slice gradient": (few, partial(kernels.sampled, [(w, slopes)], dy, x)),
+    }
+
+
+def arithmetic() -> dict[str, Kernel]:
+    wide, image = matrix(N, N, 0.01), ones(16, 64, 28, 28)
+    window = Window((3, 3), (1, 1), (1, 1), (1, 1), 1, False)
+    plan, table = unfolding(window, image.shape, (28, 28)), pixel_table(window, (28, 28), (28, 28))
+    planes, stock = ones(4, 16, 64, 28 * 28), nd.ones((N, N))
+    batch, tile = nd.ones((32, N)), ones(30, N)
+    return {
+        **products("4096², 1%, batch 32", wide, ones(32, N).T, ones(32, N).T),
+        "the same: a tile of the gradient": (
+            2 * 32 * tile.size,
+            partial(kernels.outer, wide, ones(32, N).T, ones(32, N).T, 0, tile, 1, False),
+        ),
+        "the same: stock FullyConnected": (
+            2 * 32 * N * N,
+            lambda: nd.FullyConnected(batch, stock, num_hidden=N, no_bias=True).wait_to_read(),
+        ),
+        **products(
+            "2048 x 512, 5%, batch 512",
+            matrix(2048, 512, 0.05),
+            ones(512, 512).T,
+            ones(512, 2048).T,
+        ),
+        **products(
+            "3x3 on 16 x 64 x 28², 5%",
+            matrix(64, 576, 0.05),
+            plan.unfolded(plan.stage(image)),
+            image.swapaxes(0, 1),
+            9,
+        ),
+        "the same: depthwise": (
+            18 * image.size,
+            partial(kernels.depthwise, ones(64, 9), table, *planes[:2]),
+        ),
+        "the same: its two gradients": (
+            36 * image.size,
+            partial(kernels.depthwise_backward, ones(64, 9), table, *planes[:3]),
+        ),
+    }
+
+
+def bandwidth() -> dict[str, Kernel]:
+    found, rows = {}, ones(8, N)
+    for name, kind in (("uniform", UNIFORM), ("normal", NORMAL)):
+        w = matrix(N, N, 0.01, kind)
+        found[f"generate {name}"] = rows.nbytes, partial(kernels.rows, w, slice(0, 8), rows)
+    return found
 
 
 def rate(work: float, function: Callable[[], object]) -> float:
-    """Billions per second."""
-    return work / statistics.median(timeit.repeat(function, number=1, repeat=21)) / 1e9
+    """Billions per second, at the best of several tries: the machine's noise only ever slows."""
+    number = max(1, int(0.003 / timeit.timeit(function, number=1)))
+    return work * number / min(timeit.repeat(function, number=number, repeat=9)) / 1e9
 
 
-def measure() -> dict[str, float]:
-    positions = scatter(0, N * N // 100, N * N)
-    uniform = Matrix(Seeded(UNIFORM, 0, 1), (N, N), positions, np.ones(len(positions), np.float32))
-    normal = uniform._replace(base=Seeded(NORMAL, 0, 1))
-    source, target = np.ones((2, N, N), np.float32)
-    rates = {
-        "memcpy, G values/s (always one thread)": rate(N * N, partial(np.copyto, target, source))
-    }
-    for name, w in (("uniform", uniform), ("normal", normal)):
-        fill = partial(kernels.rows, w, slice(0, N), target)
-        rates[f"generate {name} into memory, G values/s"] = rate(N * N, fill)
-        product = partial(kernels.matmul, w, np.ones((N, 1), np.float32))
-        rates[f"generate {name} and multiply, batch 1, G values/s"] = rate(N * N, product)
-    dense = nd.array(source)
-    for batch in (32, 128):
-        x, work = np.ones((N, batch), np.float32), 2 * N * N * batch
-        rates[f"fused product, batch {batch}, GFLOP/s"] = rate(
-            work, partial(kernels.matmul, uniform, x)
-        )
-        stock = partial(nd.FullyConnected, nd.array(x.T), dense, num_hidden=N, no_bias=True)
-        rates[f"FullyConnected, batch {batch}, GFLOP/s"] = rate(
-            work, lambda f=stock: f().wait_to_read()
-        )
-    return rates
+def measure() -> list[dict[str, float]]:
+    peak = "multiply-adds on registers", (192 * 10**6, partial(kernels.load("native").spin, 10**6))
+    copy = "copy", (32 * N, partial(np.copyto, *ones(2, 8, N)))
+    return [
+        {name: rate(*kernel) for name, kernel in table}
+        for table in ([peak, *arithmetic().items()], [copy, *bandwidth().items()])
+    ]
 
 
 if __name__ == "__main__":
     serve(measure)
-    one, two = call(threads=1), call(threads=2)
-    rows = (
-        [name, f"{one[name]:.1f}", f"{two[name]:.1f}", f"{two[name] / one[name]:.2f}"]
-        for name in one
-    )
-    print_table([f"{N} x {N}, 1% tracked", "1 thread", "2 threads", "Scaling"], rows)
+    for unit, one, two in zip(("GFLOP/s", "GB/s written"), call(threads=1), call(threads=2)):
+        peak = next(iter(one.values()))
+        rows = ([n, f"{one[n]:.1f}", f"{one[n] / peak:.0%}", f"{two[n] / one[n]:.2f}"] for n in one)
+        print_table(["Kernel", unit, "Share of the first", "Gain from a second thread"], rows)

@@ -34,7 +34,7 @@ def serve(name: str, side: str) -> None:
     module = importlib.import_module("peers" if is_peer else "gluon_seeded")
     baseline = resident_mb()
     x = np.random.default_rng(0).standard_normal(work.shape, np.float32)
-    step = (module.torch_step if is_peer else gluon_step)(work, side, x)
+    step = module.torch_step(work, side, x) if is_peer else gluon_step(work, side, x)[0]
     # Other steps are all alike, so a few slow ones are enough.
     interval = 50 if side in ("seeded", "faded") and work.train else 3
     for _ in range(3):

@@ -67,8 +67,10 @@ def gluon_net(work: Work) -> Any:
     return gluon.model_zoo.vision.get_model(name, classes=10)
 
 
-def gluon_step(work: Work, side: str, x: np.ndarray, net: Any = None) -> Callable[[], None]:
-    """A step of the "stock", "seeded" or "faded" side. The last two select at every 50th."""
+def gluon_step(
+    work: Work, side: str, x: np.ndarray, net: Any = None
+) -> tuple[Callable[[], None], Any]:
+    """A "stock", "seeded" or "faded" step, and its trainer. Ours select at every 50th."""
     import gluon_seeded as gs
     from gluon_seeded.trainer import state_of
 
@@ -101,4 +103,4 @@ def gluon_step(work: Work, side: str, x: np.ndarray, net: Any = None) -> Callabl
         trainer = (gluon.Trainer if side == "stock" else gs.Trainer)(params, "adam", options)
     if not work.train:
         params.setattr("grad_req", "null")
-    return step if work.train else lambda: net(inputs).wait_to_read()
+    return (step, trainer) if work.train else (lambda: net(inputs).wait_to_read(), None)

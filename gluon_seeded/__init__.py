@@ -30,6 +30,7 @@ else:
     from .average import Average
     from .checkpoint import load_checkpoint, save_checkpoint
     from .conversion import convert, set_budget, to_dense
+    from .recomputing import recompute
     from .report import summary
     from .trainer import Trainer
     from .values import copy_weights
@@ -58,6 +59,7 @@ __all__ = [
     "nn",
     "plot",
     "read",
+    "recompute",
     "regenerate",
     "rnn",
     "save_checkpoint",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # `signal` without its enums, which would cost 0.1 ms a step
 import functools
 import signal
 import threading
@@ -21,17 +22,17 @@ def uninterrupted(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _on_main_thread() or signal.getsignal(signal.SIGINT) is _hold:
+        if not _on_main_thread() or _signal.getsignal(signal.SIGINT) is _hold:
             return function(*args, **kwargs)
-        handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
+        handlers = {n: handler for n in _SIGNALS if callable(handler := _signal.getsignal(n))}
         try:
             for number in handlers:
-                signal.signal(number, _hold)
+                _signal.signal(number, _hold)
             return function(*args, **kwargs)
         finally:
             try:
                 for number, handler in reversed(handlers.items()):
-                    signal.signal(number, handler)
+                    _signal.signal(number, handler)
             finally:
                 arrived, _held[:] = dict(_held), []
             for number, frame in arrived.items():

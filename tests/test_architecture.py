@@ -27,7 +27,7 @@ LAYERS = [
     "ops",
     "nn rnn",
     "trainer distributed",
-    "demo report plot conversion checkpoint values average _legacy",
+    "demo report plot conversion checkpoint values average recomputing _legacy",
     "__init__",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

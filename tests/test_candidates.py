@@ -7,7 +7,6 @@ import pytest
 from helpers import assert_close, copy_into, mlp, noise
 
 import gluon_seeded as gs
-from gluon_seeded.trainer import reselect
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -73,7 +72,7 @@ class Zoo(gluon.Block):
 
 
 def test_candidates_are_the_summed_gradient(backend, monkeypatch):
-    monkeypatch.setattr(reselect, "TILE", 20)
+    monkeypatch.setattr(gs.trainer.gradient, "TILE", 20)
     seeded = Zoo(gs.nn, gs.rnn, budget=0.2)
     seeded.initialize(mx.init.Normal(0.5))
 

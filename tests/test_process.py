@@ -37,9 +37,10 @@ def test_a_loop_that_never_waits(engine):
 def test_the_layers_under_the_naive_engine():
     tests = Path(__file__).parent
     chosen = "dense_emulation or test_dense or follow_grad_req or summed_gradient or regenerate"
+    chosen += " or random_draws or nested"
     files = [
         tests / f"test_{name}.py"
-        for name in ("differential", "layers", "candidates", "custom_blocks")
+        for name in ("differential", "layers", "candidates", "custom_blocks", "recompute")
     ]
     run_script(
         "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))",

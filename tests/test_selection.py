@@ -1,5 +1,7 @@
 """Selection rules against hand-worked cases and dense emulations."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from helpers import backward, copy_into, mlp, noise, train, values, weights
@@ -278,3 +280,27 @@ def test_many_leaders_equal_a_stable_sort(levels):
         best.offer(0, scores[start : start + 9000], lambda hits, start=start: [hits + start])
     best.trim(20_000)
     assert_array_equal(best.column(0), np.sort(np.argsort(-scores, kind="stable")[:20_000]))
+
+
+@pytest.mark.parametrize("case", ["noise", "ties", "mostly zero", "a misleading sample"])
+def test_the_search_from_a_sampled_floor_finds_what_the_tiles_hold(backend, case, monkeypatch):
+    found = []
+
+    class Comparing(gs.Regrow):
+        def growing(self, pool, count):
+            assert count > 800 and all(weight.search for weight in pool)
+            for seen in (pool, [dataclasses.replace(weight, search=None) for weight in pool]):
+                best = super().growing(seen, count)
+                found.append([best.column(owner).tolist() for owner in range(2)])
+            return best
+
+    if case == "a misleading sample":
+        monkeypatch.setattr(gs.trainer.gradient.Gradient, "probe", lambda _, n: np.full(n, 3.0))
+    net, x = mlp(sizes=(300, 200, 100), budget=0.1), noise(4, 300)
+    options = {"clip_gradient": 0.01} if case == "ties" else {}
+    trainer = gs.Trainer(net.collect_params(), "sgd", options, selection=Comparing(1))
+    with autograd.record():
+        loss = net(x * (x > 2.5) if case == "mostly zero" else x)[:, :3].sum()
+    loss.backward()
+    trainer.step(4)
+    assert found[0] == found[1] and found[0][0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
+import math
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ import mxnet as mx
 from mxnet import nd
 from mxnet.base import _LIB, check_call
 
-_LIBC = ctypes.CDLL(None)
+_FLOAT = np.dtype(np.float32).str
 
 
 def is_host(ctx: mx.Context) -> bool:
     """Whether the kernels can reach this context's memory."""
-    return ctx.device_type.startswith("cpu")
+    return ctx.device_type != "gpu"
 
 
 def host_context(ctx: mx.Context) -> mx.Context:
@@ -28,6 +28,8 @@ def host_context(ctx: mx.Context) -> mx.Context:
 class _Memory:
     """An NDArray's buffer, which it keeps alive for as long as NumPy refers to it."""
 
+    __slots__ = ("__array_interface__", "array")
+
     def __init__(self, array: nd.NDArray, shape: tuple[int, ...], dtype: Any) -> None:
         address = ctypes.c_void_p()
         check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
@@ -35,7 +37,7 @@ class _Memory:
         self.__array_interface__ = {
             "data": (address.value, False),
             "shape": shape,
-            "typestr": np.dtype(dtype).str,
+            "typestr": _FLOAT if dtype is np.float32 else np.dtype(dtype).str,
             "version": 3,
         }
 
@@ -53,6 +55,19 @@ def view(array: nd.NDArray, shape: tuple[int, ...] | None = None, dtype: Any = N
 def read(array: nd.NDArray) -> np.ndarray:
     """A copy of any array's finished values, which leaves the array as it is."""
     return array.asnumpy()
+
+
+def floats(array: nd.NDArray, shape: tuple[int, ...]) -> np.ndarray:
+    """`read`, for an array that is known to be float32 and of this shape."""
+    if 0 in shape or isinstance(array, nd.sparse.BaseSparseNDArray):
+        return read(array)
+    values = np.empty(shape, np.float32)
+    address, size = (
+        ctypes.c_void_p(values.__array_interface__["data"][0]),
+        ctypes.c_size_t(values.size),
+    )
+    check_call(_LIB.MXNDArraySyncCopyToCPU(array.handle, address, size))
+    return values
 
 
 def writable(array: nd.NDArray) -> np.ndarray:
@@ -101,7 +116,13 @@ def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> n
 
 def allocate(shape: tuple[int, ...], ctx: mx.Context) -> tuple[nd.NDArray, np.ndarray]:
     """A float32 host array and its memory. Holding the memory holds no graph that it joins."""
-    owner = empty(shape, ctx)
+    if 0 < math.prod(shape) < 2**31:  # `nd.empty` is several times slower
+        handle, extents = ctypes.c_void_p(), (ctypes.c_uint * len(shape))(*shape)
+        place = ctx.device_typeid, ctx.device_id
+        check_call(_LIB.MXNDArrayCreateEx(extents, len(shape), *place, 0, 0, ctypes.byref(handle)))
+        owner = nd.NDArray(handle)
+    else:
+        owner = empty(shape, ctx)
     return nd.NDArray(new_handle(owner)), view(owner, shape, np.float32)
 
 
@@ -118,20 +139,6 @@ def like(array: nd.NDArray, values: np.ndarray) -> nd.NDArray:
         return from_numpy(values, array.ctx)
     parts = values, np.arange(len(values))
     return nd.sparse.row_sparse_array(parts, values.shape, array.ctx, values.dtype)
-
-
-def discard(values: np.ndarray) -> None:
-    """Give a buffer's pages back to the system. It stays valid, but its values are lost."""
-    start = -(-values.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = (values.ctypes.data + values.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
-
-
-def release_freed_memory() -> None:
-    """Give back the pages of freed arrays, which malloc keeps resident in each thread's heap."""
-    if hasattr(_LIBC, "malloc_trim"):
-        _LIBC.malloc_trim(ctypes.c_size_t(0))
 
 
 def flavoured(array: nd.NDArray) -> nd.NDArray:

@@ -10,6 +10,7 @@ our nodes is alive, backward passes take turns, and return only when they have e
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -23,11 +24,13 @@ from mxnet import autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
 from ..interrupts import uninterrupted
-from . import arrays
+from . import arrays, memory
 
 Gradients = Sequence[Optional[np.ndarray]]
 Backward = Callable[[Sequence[np.ndarray], Gradients], None]
 """Takes the outputs' gradients, and fills those of the inputs. None marks one that nobody wants."""
+Targets = list[tuple[nd.NDArray, int]]
+"""Where each input's gradient goes, and MXNet's code for whether to write or add it."""
 
 
 class Sweep(NamedTuple):
@@ -54,12 +57,21 @@ _sweep_thread: int | None = None
 _collect_at = 0
 
 
-def record(inputs: Sequence[nd.NDArray], outputs: Sequence[nd.NDArray], backward: Backward) -> None:
-    """Tell autograd, which must be recording, that `outputs` came from `inputs`."""
+def record(
+    inputs: Sequence[nd.NDArray],
+    outputs: Sequence[nd.NDArray],
+    backward: Backward,
+    shapes: Sequence[tuple[int, ...]] | None = None,
+) -> None:
+    """Tell autograd, which must be recording, that `outputs` came from `inputs`.
+
+    If all are float32 and on the host, the `shapes` of outputs and inputs save asking for them.
+    """
+    memory.favour_speed()
     if len(_nodes) >= _collect_at:
         _collect()
     key = next(_keys)
-    node = _nodes[key] = _Node(key, backward)
+    node = _nodes[key] = _Node(key, backward, shapes)
     check_call(
         _LIB.MXCustomFunctionRecord(
             len(inputs),
@@ -78,6 +90,58 @@ def dense_gradient(array: nd.NDArray, shape: tuple[int, ...]) -> nd.NDArray:
     handle, extents = ctypes.c_void_p(), (ctypes.c_int64 * 2)(*shape)
     check_call(_LIB.MXNDArrayReshape64(array.handle, 2, extents, False, ctypes.byref(handle)))
     return nd.NDArray(handle)
+
+
+def record_nested(
+    inputs: Sequence[nd.NDArray],
+    outputs: Sequence[nd.NDArray],
+    backward: Callable[[list[nd.NDArray], Targets], None],
+) -> None:
+    """`record`, for a backward that takes autograd's own arrays, and ends in `run_back`."""
+    record(inputs, outputs, _Nested(backward))  # type: ignore[arg-type]
+
+
+class _Nested(NamedTuple):
+    backward: Callable[[list[nd.NDArray], Targets], None]
+
+
+def variable(array: nd.NDArray, target: tuple[nd.NDArray, int] | None = None) -> nd.NDArray:
+    """The same memory as a new leaf, whose gradient goes to `target` if that is given."""
+    leaf = array.detach()
+    gradient, req = target or (arrays.empty(leaf.shape, leaf.ctx, leaf.dtype), None)
+    if req != _NULL:
+        autograd.mark_variables([leaf], [gradient], "add" if req == _ADD else "write")
+    return leaf
+
+
+def leaves(results: Sequence[nd.NDArray]) -> set[str]:
+    """Autograd's names for the variables that some arrays depend on."""
+    names = set()
+    for array in results:
+        with contextlib.suppress(MXNetError):  # it is not in a graph
+            names.update(autograd.get_symbol(array).list_inputs())
+    return {name for name in names if name.startswith("var")}
+
+
+def run_back(
+    results: list[nd.NDArray],
+    heads: list[nd.NDArray],
+    variables: list[nd.NDArray],
+    targets: Targets,
+    is_training: bool,
+) -> None:
+    """A backward pass inside a node's. It empties `results`, so that each is freed on the way.
+
+    MXNet's workspaces and generators are per thread, so it cannot queue behind the outer pass.
+    """
+    if live := [number for number, array in enumerate(results) if leaves([array])]:
+        autograd.backward([results[n] for n in live], [heads[n] for n in live], False, is_training)
+    results.clear()
+    for leaf, (target, req) in zip(variables, targets):
+        if req not in (_NULL, _ADD) and not arrays.is_fresh(leaf):
+            target[:] = 0
+        if req != _NULL and arrays.is_host(target.ctx):
+            arrays.writable(target)  # the outer pass expects a plain layout
 
 
 def current_sweep() -> Sweep:
@@ -101,9 +165,9 @@ def settle() -> None:
 
 
 def _in_a_callback() -> bool:
-    """Whether this may be the engine's thread, in a user's Function or CustomOp: it cannot wait."""
+    """Whether this may be the engine's thread, in a node, Function or CustomOp: it cannot wait."""
     return isinstance(threading.current_thread(), threading._DummyThread) and bool(
-        autograd.Function._registry.ref_holder or operator._registry.ref_holder
+        _sweep_thread or autograd.Function._registry.ref_holder or operator._registry.ref_holder
     )
 
 
@@ -140,8 +204,8 @@ _LIB.MXAutogradBackwardEx = _backward
 
 
 class _Node:
-    def __init__(self, key: int, backward: Backward) -> None:
-        self.backward = backward
+    def __init__(self, key: int, backward: Backward, shapes: Any) -> None:
+        self.backward, self.shapes = backward, shapes
         self.released = ctypes.c_int64(0)
         self.contexts = (ctypes.c_void_p * 2)(key, ctypes.addressof(self.released))
         self.callbacks = MXCallbackList(2, _CALLBACKS, self.contexts)
@@ -169,7 +233,7 @@ def _run_backward(outputs: int, inputs: int, handles: Any, reqs: Any, _: int, ke
     given = [nd.NDArray(ctypes.c_void_p(handle)) for handle in handles[: outputs + inputs]]
     targets = list(zip(given[outputs:], reqs[:inputs]))
     try:
-        _differentiate(_nodes[key].backward, given[:outputs], targets)
+        _differentiate(_nodes[key], given[:outputs], targets)
     except BaseException as error:
         # MXNet would replace the error with a generic one. Spoil the result until ours is raised.
         _failures.append(error)
@@ -179,21 +243,25 @@ def _run_backward(outputs: int, inputs: int, handles: Any, reqs: Any, _: int, ke
     return 1
 
 
-def _differentiate(
-    backward: Backward, heads: list[nd.NDArray], targets: list[tuple[nd.NDArray, int]]
-) -> None:
-    on_host = arrays.is_host(heads[0].ctx)
+def _differentiate(node: _Node, heads: list[nd.NDArray], targets: Targets) -> None:
+    if isinstance(node.backward, _Nested):
+        return node.backward.backward(heads, targets)
+    on_host = node.shapes is not None or arrays.is_host(heads[0].ctx)
+    known: Any = (
+        ((shape, np.float32) for shape in node.shapes) if node.shapes else itertools.repeat(())
+    )
 
-    def buffer(target: nd.NDArray, req: int) -> np.ndarray | None:
-        if req == _NULL:
-            return None
-        if req != _ADD and on_host:
-            return arrays.view(target)
-        return np.zeros(target.shape, target.dtype)
-
-    gradients = [buffer(*target) for target in targets]
     # The engine has already waited for these arrays on our behalf.
-    backward([arrays.view(h) if on_host else h.asnumpy() for h in heads], gradients)
+    given = [arrays.view(head, *next(known)) if on_host else head.asnumpy() for head in heads]
+    gradients: list[np.ndarray | None] = []
+    for (target, req), form in zip(targets, known):
+        if req == _NULL:
+            gradients.append(None)
+        elif req != _ADD and on_host:
+            gradients.append(arrays.view(target, *form))
+        else:
+            gradients.append(np.zeros(target.shape, target.dtype))
+    node.backward(given, gradients)
     for (target, req), gradient in zip(targets, gradients):
         if gradient is None:
             continue

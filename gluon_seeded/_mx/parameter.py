@@ -71,6 +71,19 @@ def has_sparse_gradient(param: gluon.Parameter) -> bool:
     return param._grad_stype != "default"
 
 
+def is_statistic(param: gluon.Parameter) -> bool:
+    """Whether it has values, and can have no gradient, but is no Constant."""
+    return param._data is not None and not (
+        param._differentiable or isinstance(param, gluon.Constant)
+    )
+
+
+def place(param: gluon.Parameter, ctx: mx.Context) -> tuple[list[nd.NDArray], int]:
+    """The list in which a Parameter keeps its array for a context, and the index there."""
+    array = param.data(ctx)
+    return param._data, next(n for n, own in enumerate(param._data) if own is array)
+
+
 def load_values(param: gluon.Parameter, values: nd.NDArray, ctx: Any = None) -> None:
     """Give a Parameter values, whether or not it is initialized."""
     param._load_init(values, ctx)

@@ -10,7 +10,7 @@ import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks, parameter
+from .._mx import blocks, layout, parameter
 from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
 from ..nn.layer import TWINS, is_bias, stand_in
@@ -107,6 +107,7 @@ def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight])
         param.__class__ = parameter.Replaced  # so may a block outside the net
     pool.unite(weights.values())
     blocks.deactivate(net)
+    layout.note_pooled(net)
 
 
 def _report(net: Block, reasons: dict[Parameter, str]) -> None:

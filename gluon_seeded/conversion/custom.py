@@ -43,7 +43,9 @@ def _blank(kind: type) -> Block:
 
 def release_weights(block: Block) -> None:
     """Put `gs.regenerate` on one block's `forward`."""
-    vars(block)["forward"] = functools.partial(_forward, block)
+    vars(block).setdefault(
+        "forward", functools.partial(_forward, block)
+    )  # `recompute` may be there
 
 
 def keep_weights(block: Block) -> None:

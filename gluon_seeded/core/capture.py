@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
+from .matrix import Matrix
 from .sources import Shelf, Source
 
 
@@ -32,7 +33,9 @@ class Capture:
     def withdraw(self, asker: object) -> None:
         self._askers.pop(asker, None)
 
-    def add(self, source: Source, replica: int, sweep: int, use: int, overwrite: bool) -> None:
+    def add(
+        self, w: Matrix, source: Source, replica: int, sweep: int, use: int, overwrite: bool
+    ) -> None:
         """Note what backward pass number `sweep` gave one context's gradient, through one use.
 
         With `overwrite`, a pass replaces the earlier ones, as it does in the gradient array.
@@ -43,7 +46,7 @@ class Capture:
                 total = self._held[replica] = _Sum()
             total.sweep = sweep
             if any(source.rows is not None or not only for only in self._askers.values()):
-                total.terms[sweep, use, len(total.terms)] = source.kept(total.shelf)
+                total.terms[sweep, use, len(total.terms)] = source.kept(w, total.shelf)
 
     def sources(self) -> list[Source]:
         """Over all contexts, in an order that does not depend on the threads' timing."""

@@ -54,6 +54,15 @@ class Matrix(NamedTuple):
         """The tracked positions as int64, also when they are all tracked."""
         return np.arange(self.size) if self.positions is None else self.positions.astype(np.int64)
 
+    def tracks(self, positions: np.ndarray) -> np.ndarray:
+        """Whether each of these positions has a delta."""
+        if self.positions is None or not len(self.positions):
+            return np.full(len(positions), self.positions is None)
+        return (
+            self.positions.take(np.searchsorted(self.positions, positions), mode="clip")
+            == positions
+        )
+
     def entries_before(self, position: np.ndarray) -> np.ndarray:
         """How many tracked positions lie below each of `position`."""
         wanted = np.asarray(position, np.int64)
@@ -67,8 +76,9 @@ class Matrix(NamedTuple):
         """The entries in these rows, and the flat position of each within `matrix[rows]`."""
         if len(rows) and (np.diff(rows) == 1).all():
             start = rows[0] * self.cols
-            entries = np.arange(*self.entries_before(start + np.array([0, len(rows) * self.cols])))
-            places = entries if self.positions is None else self.positions[entries].astype(np.int64)
+            first, end = self.entries_before(start + np.array([0, len(rows) * self.cols]))
+            entries = np.arange(first, end)
+            places = entries if self.positions is None else self.positions[first:end].astype(int)
             return entries, places - start
         first = self.entries_before(rows * self.cols)
         counts = self.entries_before((rows + 1) * self.cols) - first

@@ -45,7 +45,7 @@ class Source(ABC):
         tile[:] = 0
         self.add_to(w, rows, tile)
 
-    def kept(self, shelf: Shelf) -> Source:
+    def kept(self, w: Matrix, shelf: Shelf) -> Source:
         """A source that stays valid after backward has returned."""
         return self
 
@@ -68,8 +68,16 @@ class Outer(Source):
     def write_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
 
-    def kept(self, shelf: Shelf) -> Source:
+    def kept(self, w: Matrix, shelf: Shelf) -> Source:
+        if sum(map(_held, (self._dy, self._x))) > 2 * w.size:  # as for images, or long sequences
+            whole = np.empty((w.rows, w.cols), np.float32)
+            kernels.outer(w, self._dy, self._x, 0, whole, self._groups, add=False)
+            return shelf.put(whole)
         return Outer(self._dy.copy("K"), self._x, self._groups) if self._borrowed else self
+
+
+def _held(view: np.ndarray) -> int:
+    return view.base.size if isinstance(view.base, np.ndarray) else view.size
 
 
 class Whole(Source):
@@ -84,7 +92,7 @@ class Whole(Source):
     def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         tile += self._gradient.reshape(w.rows, w.cols)[rows[0] : rows[-1] + 1]
 
-    def kept(self, shelf: Shelf) -> Source:
+    def kept(self, w: Matrix, shelf: Shelf) -> Source:
         return shelf.put(self._gradient)
 
 

@@ -18,6 +18,7 @@ __all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
 
 _SPARSE_COST = (3, 200)
 """What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
+_LARGEST = float(np.finfo(np.float32).max)
 _cores: set[int] = set()
 
 
@@ -129,6 +130,10 @@ def peaks(values: np.ndarray, floor: float) -> np.ndarray:
     return hits[: _active.peaks(values, floor, hits)]
 
 
+def is_finite(values: np.ndarray) -> bool:
+    return not len(peaks(values.reshape(-1), _LARGEST))
+
+
 def is_sparse(w: Weight) -> bool:
     """Whether products are faster on the deltas alone."""
     return w.base.level == 0 and len(w.delta) * _SPARSE_COST[_active is reference] < w.rows * w.cols
@@ -192,6 +197,15 @@ def depthwise_backward(
     slopes = np.empty_like(filters)
     _active.depthwise_backward(filters, table, x, dy, dx, slopes)
     return slopes
+
+
+def lstm(*arrays: np.ndarray) -> None:
+    """One step of an LSTM's gates; see `reference.lstm`."""
+    _active.lstm(*arrays)
+
+
+def lstm_backward(*arrays: np.ndarray) -> None:
+    _active.lstm_backward(*arrays)
 
 
 def transpose(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

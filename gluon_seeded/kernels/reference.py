@@ -81,7 +81,7 @@ def passed(dy: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
 
 
 def peaks(values: np.ndarray, floor: float, hits: np.ndarray) -> int:
-    """Start `hits` with the indices of values that are NaN or larger than ±floor, and count them."""
+    """Start `hits` with the indices of what is NaN or larger than ±floor, and count them."""
     found = np.flatnonzero(~(np.abs(values) <= np.float32(floor)))
     hits[: len(found)] = found
     return len(found)
@@ -187,7 +187,7 @@ def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndar
 def sampled(
     targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int
 ) -> None:
-    """out += (dy @ x.T).flat[w.positions], for each (w, out). They have one shape, and positions."""
+    """out += (dy @ x.T).flat[w.positions], for each (w, out). Each w has positions."""
     w = targets[0][0]
     for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
         left, right = map(np.ascontiguousarray, (left, view.reshape(-1, left.shape[1])))
@@ -246,6 +246,50 @@ def depthwise_backward(
         total[:, :, pixels] += filters[:, tap, None] * dy
     if dx is not None:
         dx[...] = total[:, :, :-1]
+
+
+def sigmoid(values: np.ndarray) -> None:
+    """In place. Unlike the form with `exp`, it cannot overflow."""
+    values *= 0.5
+    np.tanh(values, out=values)
+    values *= 0.5
+    values += 0.5
+
+
+def lstm(
+    gates: np.ndarray,
+    old: np.ndarray,
+    squashed: np.ndarray,
+    fed: np.ndarray,
+    hidden: np.ndarray,
+    memory: np.ndarray,
+) -> None:
+    """One step from the `old` memory. `gates` are four rows of inputs, and become activations."""
+    enter, keep, candidate, leave = gates
+    gates += fed
+    for gate in (enter, keep, leave):
+        sigmoid(gate)
+    np.tanh(candidate, out=candidate)
+    np.add(keep * old, enter * candidate, out=memory)
+    np.multiply(leave, np.tanh(memory, out=squashed), out=hidden)
+
+
+def lstm_backward(
+    gates: np.ndarray,
+    old: np.ndarray,
+    squashed: np.ndarray,
+    d_hidden: np.ndarray,
+    d_memory: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out = the gradient of the gates' inputs. `d_memory` becomes that of the old memory."""
+    enter, keep, candidate, leave = gates
+    through = d_hidden * leave
+    d_memory += through * (1 - squashed * squashed)
+    entered = d_memory * enter
+    d_memory *= keep
+    out[0], out[1] = entered * candidate * (1 - enter), d_memory * old * (1 - keep)
+    out[2], out[3] = entered * (1 - candidate * candidate), through * squashed * (1 - leave)
 
 
 def tiles(w: Weight, start: int, stop: int, groups: int) -> Iterator[tuple[slice, slice]]:

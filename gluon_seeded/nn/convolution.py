@@ -13,6 +13,9 @@ from .layer import SeededLayer, on_weights
 
 
 class _Convolution(SeededLayer):
+    is_pooled = False
+    """Whether `convert` saw a pooling layer after it."""
+
     @on_weights(inputs=1)
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
@@ -21,13 +24,14 @@ class _Convolution(SeededLayer):
         filters, layout, groups, sizes, extra = layers.convolution(self)
         window, transposed = ops.Window(*sizes, groups, layout.endswith("C")), extra is not None
         kernel = window.kernel
-        if x.ndim != len(layout):
+        ndim = x.ndim
+        if ndim != len(layout):
             raise ValueError(f"{self.name}: the layout is {layout}, but the input is {x.shape}")
         image = x.as_nd_ndarray()
         if window.channels_last:
-            image = image.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
+            image = image.transpose((0, ndim - 1, *range(1, ndim - 1)))
 
-        channels, space = image.shape[1], image.shape[2:]
+        channels, space = (shape := image.shape)[1], shape[2:]
         if channels % groups or filters % groups:
             raise ValueError(
                 f"{self.name}: {groups} groups do not divide the {channels} channels of an input "
@@ -39,15 +43,22 @@ class _Convolution(SeededLayer):
         rows, inner = (channels, filters) if transposed else (filters, channels)
         columns = (*kernel, inner // groups) if window.channels_last else (inner // groups, *kernel)
         self._fit(weight, (rows, *columns), x)
-        if bias is not None:
+        if bias is not None and not bias.is_ready:
             bias.complete_shape((filters,))
 
         relu = layers.is_unwatched_relu(self.act)
         y = ops.convolution(
-            image, weight.slice, bias and bias.slice, window, space, transposed, relu
+            image,
+            weight.slice,
+            bias and bias.slice,
+            window,
+            space,
+            transposed,
+            relu,
+            self.is_pooled,
         )
         if window.channels_last:
-            y = y.transpose((0, *range(2, x.ndim), 1))
+            y = y.transpose((0, *range(2, ndim), 1))
         return arrays.flavoured(y) if relu else self._activate(y)
 
 

@@ -26,15 +26,23 @@ class Dense(SeededLayer, gluon.nn.Dense):
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
-        self._fit_features(x, weight)
+        shape = self._fit_features(x, weight)
         relu = layers.is_unwatched_relu(self.act)
         y = ops.dense(
-            x.as_nd_ndarray(), weight.slice, bias and bias.slice, layers.flattens(self), relu, True
+            x.as_nd_ndarray(),
+            shape,
+            weight.slice,
+            bias and bias.slice,
+            layers.flattens(self),
+            relu,
+            True,
         )
         return arrays.flavoured(y) if relu else self._activate(y)
 
-    def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> None:
+    def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> tuple[int, ...]:
         self._check_input(x)
-        features = math.prod(x.shape[1:] if layers.flattens(self) else x.shape[-1:])
+        shape = x.shape
+        features = math.prod(shape[1:] if layers.flattens(self) else shape[-1:])
         for weight in weights:
-            self._fit(weight, (layers.units(self), features if x.ndim else 0), x)
+            self._fit(weight, (layers.units(self), features if shape else 0), x)
+        return shape

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Callable, ClassVar
 
+import numpy as np
+
 from mxnet import autograd, gluon, nd, symbol
 
 from .._mx import arrays, blocks, copies, parameter
@@ -94,25 +96,26 @@ class SeededLayer(gluon.HybridBlock):
 
     def forward(self, x: Any, *args: Any) -> Any:
         # HybridBlock.forward would call data() on every weight.
-        if isinstance(x, symbol.Symbol) or not self._is_seeded():
+        own = blocks.own_parameters(self)
+        seeded = sum(isinstance(param, SeededWeight) for param in own.values())
+        # A user's subclass has none once `to_dense` has given it ordinary Parameters.
+        if isinstance(x, symbol.Symbol) or not seeded:
             return super().forward(x, *args)
         is_ours = getattr(self.hybrid_forward, "takes_weights", False)
         if is_ours:
             self._check_input(x, floating=False)
+            if not args and seeded == len(own):
+                return self.hybrid_forward(nd, x, **own)
         ctx = blocks.first_context([x, *args])
         weights = {
             name: param
             if is_ours and isinstance(param, SeededWeight)
             else self._array(param, ctx, [x, *args])
-            for name, param in blocks.own_parameters(self).items()
+            for name, param in own.items()
         }
         self._count_call()
         with ctx:
             return self.hybrid_forward(nd, x, *args, **weights)
-
-    def _is_seeded(self) -> bool:
-        """False for a user's subclass that `to_dense` has given ordinary Parameters."""
-        return any(isinstance(p, SeededWeight) for p in blocks.own_parameters(self).values())
 
     def _count_call(self) -> None:
         """What the stock `forward` does besides calling `hybrid_forward`."""
@@ -137,11 +140,13 @@ class SeededLayer(gluon.HybridBlock):
     def _check_input(self, x: Any, floating: bool = True) -> None:
         if not isinstance(x, nd.NDArray):
             raise TypeError(f"{self.name}: the input must be an NDArray, not {type(x).__name__}")
-        if floating:
+        if floating and x.dtype is not np.float32:
             check_dtype(self.name, x.dtype)
 
     def _fit(self, weight: SeededWeight, shape: Sequence[int], x: nd.NDArray) -> None:
         """Give the weight the shape that input `x` calls for, or say why that cannot be."""
+        if weight.is_ready and weight.shape == shape:
+            return
         if min(shape) < 1 or not fits(weight.shape, shape):
             raise ValueError(
                 f"{self.name}: an input of shape {x.shape} needs a weight of shape {tuple(shape)}, "

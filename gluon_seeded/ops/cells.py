@@ -1,7 +1,7 @@
 """The gates of one time step of each recurrent cell, on arrays of (units, batch).
 
 `forward` takes the gates' inputs and the old state, fills the new one, and leaves in `gates` what
-`backward` needs. That turns `gates` into their inputs' gradients.
+`backward` needs. That takes the new state's gradients, and writes the input's share to `out`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+
+from .. import kernels
+from ..kernels.reference import sigmoid
 
 Arrays = Sequence[np.ndarray]
 
@@ -26,7 +29,7 @@ class Elman:
     def backward(
         self, gates: np.ndarray, _: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        """Fills the gradient of `gates` in `out`. Returns that of `fed`, and the old state's share."""
+        """Returns the gradient of `fed`, and what reaches the old state by other ways."""
         return np.multiply(heads[0], gates > 0 if self._relu else 1 - gates * gates, out=out), [
             None
         ]
@@ -37,7 +40,7 @@ class Gru:
         split = 2 * len(old[0])
         reset, keep, candidate = gates.reshape(3, *old[0].shape)
         gates[:split] += fed[:split]
-        _sigmoid(gates[:split])
+        sigmoid(gates[:split])
         candidate += reset * fed[split:]
         np.tanh(candidate, out=candidate)
         np.add(candidate, keep * (old[0] - candidate), out=new[0])
@@ -61,41 +64,23 @@ class Lstm:
         self._clip, self._clip_nan = clip, clip_nan
 
     def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> np.ndarray:
-        (hidden, memory), parts = new, gates.reshape(4, *old[1].shape)
-        enter, keep, candidate, leave = parts
-        gates += fed
-        _sigmoid(parts[:2]), _sigmoid(leave), np.tanh(candidate, out=candidate)
-        np.multiply(keep, old[1], out=memory)
-        memory += enter * candidate
+        hidden, memory = new
+        squashed, parts = np.empty_like(memory), (gates.reshape(4, -1), old[1].ravel())
+        kernels.lstm(*parts, squashed.ravel(), fed.reshape(4, -1), hidden.ravel(), memory.ravel())
         if self._clip is not None:
             low, high = self._clip
             np.minimum((np.fmax if self._clip_nan else np.maximum)(memory, low), high, out=memory)
-        squashed = np.tanh(memory)
-        np.multiply(leave, squashed, out=hidden)
+            np.multiply(gates[-len(memory) :], np.tanh(memory, out=squashed), out=hidden)
         return squashed
 
     def backward(
         self, gates: np.ndarray, squashed: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        enter, keep, candidate, leave = gates.reshape(4, *old[1].shape)
-        d_enter, d_keep, d_candidate, d_leave = out.reshape(4, *old[1].shape)
-        through = heads[0] * leave
-        d_memory = heads[1] + through * (1 - squashed * squashed)
+        d_memory, parts = heads[1].copy(), (gates.reshape(4, -1), old[1].ravel(), squashed.ravel())
+        kernels.lstm_backward(*parts, heads[0].ravel(), d_memory.ravel(), out.reshape(4, -1))
         if self._clip is not None:
+            enter, keep, candidate, _ = gates.reshape(4, *d_memory.shape)
             unclipped = keep * old[1] + enter * candidate
-            d_memory *= (self._clip[0] <= unclipped) & (unclipped <= self._clip[1])
-        entered, kept = d_memory * enter, d_memory * keep
-        np.multiply(entered * candidate, 1 - enter, out=d_enter)
-        np.multiply(kept * old[1], 1 - keep, out=d_keep)
-        np.multiply(entered, 1 - candidate * candidate, out=d_candidate)
-        np.multiply(through * squashed, 1 - leave, out=d_leave)
-        return out, [None, kept]
-
-
-def _sigmoid(values: np.ndarray) -> np.ndarray:
-    """In place. Unlike the form with `exp`, it cannot overflow."""
-    values *= 0.5
-    np.tanh(values, out=values)
-    values *= 0.5
-    values += 0.5
-    return values
+            clipped = ~((self._clip[0] <= unclipped) & (unclipped <= self._clip[1]))
+            d_memory[clipped] = out.reshape(4, *d_memory.shape)[:3, clipped] = 0
+        return out, [None, d_memory]

@@ -11,7 +11,7 @@ import mxnet as mx
 from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph
+from .._mx import arrays, graph, layout
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
@@ -30,10 +30,14 @@ def convolution(
     space: Shape,
     transposed: bool,
     relu: bool = False,
+    pooled: bool = False,
 ) -> nd.NDArray:
-    """Like `nd.Convolution` or `nd.Deconvolution`. `x` has channels first; `space` is the output's."""
+    """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's.
+
+    `pooled` says that a stock pooling layer is next.
+    """
     call = Call(x.ctx, weight, bias)
-    w, inputs, taps = call.matrices[0], arrays.read(x), math.prod(window.kernel)
+    w, inputs, taps = call.matrices[0], call.input(x), math.prod(window.kernel)
     y = call.output(len(inputs), window.groups * w.cols // taps if transposed else w.rows, *space)
     is_depthwise = w.rows == window.groups > 1 and w.cols == taps and arrays.is_host(call.ctx)
     kind = _Depthwise if is_depthwise and math.prod(space) * taps <= _TABLE else _Plain
@@ -46,7 +50,9 @@ def convolution(
         source = layer.backward(matrices[0], dy, dxs[0])
         return [source] if bias is None else [source, Whole(np.einsum("ncp->c", _planes(dy)))]
 
-    return call.finish([x], backward)
+    if pooled and arrays.is_host(call.ctx):
+        call.convert_output(layout.blocked)
+    return call.finish(backward)
 
 
 class _Plain:
@@ -113,7 +119,7 @@ class _Transposed(_Plain):
 
 
 class _Depthwise(_Plain):
-    """A few taps for each channel are too little work to repay unfolding, or to be worth hiding."""
+    """A few taps for each channel are too little work to repay unfolding."""
 
     def forward(
         self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray

@@ -9,7 +9,7 @@ import numpy as np
 from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph
+from .._mx import graph
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
@@ -20,6 +20,7 @@ from .sparse_input import Columns, SparseOuter
 
 def dense(
     x: nd.NDArray,
+    shape: tuple[int, ...],
     weight: Slice,
     bias: Slice | None,
     flatten: bool,
@@ -28,19 +29,18 @@ def dense(
 ) -> nd.NDArray:
     """Like `nd.FullyConnected`. With `relu` it saves an operator each way, and its input.
 
-    `matrix` is that of `Call.finish`.
+    `shape` is the input's, and `matrix` is that of `Call.finish`.
     """
     call = Call(x.ctx, weight, bias)
     ctx, w, columns = call.ctx, call.matrices[0], Columns.of(x)
     shift = None if bias is None else kernels.vector(call.matrices[1])
-    inputs = columns.values if columns else arrays.read(x)
-    shape = x.shape if columns else inputs.shape
     y = call.output(*shape[: 1 if flatten else -1], w.rows)
     if columns:
+        call.note(x, shape)
         y[...] = columns.times(w).T + (0 if shift is None else shift)
         np.maximum(y, 0 if relu else -np.inf, out=y)
     else:
-        inputs = by_feature(inputs, w.cols)
+        inputs = by_feature(call.input(x, shape), w.cols)
         device.matmul(ctx, w, inputs, by_feature(y, w.rows), bias=shift, relu=relu)
     gate = y if relu else None
 
@@ -55,7 +55,7 @@ def dense(
             source = Outer(heads, inputs, borrowed=gate is None)
         return [source] if bias is None else [source, Whole(np.einsum("fn->f", heads))]
 
-    return call.finish([x], backward, matrix)
+    return call.finish(backward, matrix)
 
 
 def by_feature(values: np.ndarray, features: int) -> np.ndarray:

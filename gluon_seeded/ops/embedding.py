@@ -27,4 +27,4 @@ def embedding(ids: np.ndarray, weight: Slice, ctx: mx.Context) -> nd.NDArray:
     def backward(_: Sequence[Matrix], dy: np.ndarray, __: graph.Gradients) -> list[Source]:
         return [Rows(ids.reshape(-1), dy.reshape(-1, width))]
 
-    return call.finish([], backward, matrix=True)
+    return call.finish(backward, matrix=True)

@@ -11,7 +11,7 @@ import mxnet as mx
 from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph
+from .._mx import graph
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
@@ -44,11 +44,11 @@ def recurrence(
     state stands still.
     """
     call = Call(x.ctx, *cell.weights)
-    inputs, firsts = arrays.read(x), [arrays.read(part) for part in state]
+    inputs, firsts = call.input(x), [call.input(part) for part in state]
     run = _Run(call.ctx, cell.gates, inputs, lengths, reverse)
     y = call.output(*inputs.shape[:2], firsts[0].shape[2])
     run.forward(call.matrices, firsts, y, [call.output(*part.shape) for part in firsts])
-    return call.finish_all([x, *state], run.backward)
+    return call.finish_all(run.backward)
 
 
 def unstack(x: nd.NDArray) -> list[nd.NDArray]:

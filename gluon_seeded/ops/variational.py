@@ -11,7 +11,7 @@ import mxnet as mx
 from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph
+from .._mx import graph
 from ..core import Matrix, Seeded
 from ..core.sources import Outer, Source
 from ..kernels import TILE, spans
@@ -31,7 +31,7 @@ def variance(squares: nd.NDArray, log_variance: Slice) -> nd.NDArray:
     level = w.base.level
     if level is None:
         raise ValueError(f"{log_variance.name} must be initialized with a constant")
-    inputs = by_feature(arrays.read(squares), w.cols)
+    inputs = by_feature(call.input(squares), w.cols)
     device.matmul(ctx, _exp(w, level), inputs, call.output(len(squares), w.rows).T)
 
     def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
@@ -41,7 +41,7 @@ def variance(squares: nd.NDArray, log_variance: Slice) -> nd.NDArray:
             device.matmul(ctx, _exp(w, level), heads, dxs[0].T, transposed=True)
         return [_ThroughExp(heads * np.float32(np.exp(level)), inputs)]
 
-    return call.finish([squares], backward)
+    return call.finish(backward)
 
 
 def _exp(w: Matrix, level: float) -> Matrix:
@@ -79,7 +79,7 @@ def kl_divergence(
         frozen = [t._replace(delta=t.delta.copy()) for t in matrices]
         return [_Derivative(terms, frozen, which, float(dy[0])) for which in (1, 2)]
 
-    return call.finish([], backward)
+    return call.finish(backward)
 
 
 class _Derivative(Source):

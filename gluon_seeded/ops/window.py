@@ -1,4 +1,4 @@
-"""A convolution's sliding window, which makes it a matrix product with a strided view of the image."""
+"""A convolution's window, which makes it a matrix product with a strided view of the image."""
 
 from __future__ import annotations
 

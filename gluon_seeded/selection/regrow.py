@@ -7,8 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from ..kernels import TILE
 from .leaders import Leaders, positions_in
 from .rule import Selection, Swap, Tracked, check_steps
+
+_EXPECTED = 400  # how many of a sample should be among the best
 
 
 @dataclass
@@ -76,12 +79,35 @@ class Regrow(Selection):
 
 
 def largest_gradients(pool: Sequence[Tracked], count: int) -> Leaders:
+    floor = _likely_floor(pool, count)
+    if floor is not None:
+        best = Leaders(count, floor)
+        for owner, weight in enumerate(pool):
+            for positions, sizes in weight.search.peaks(floor):  # type: ignore[union-attr]
+                best.offer(owner, sizes, lambda hits: [positions[hits]])  # noqa: B023
+        best.trim(count)
+        if len(best) == count or not floor:
+            return best
     best = Leaders(count, floor=0)
     for owner, weight in enumerate(pool):
         for rows, tile in weight.tiles():
             best.offer(owner, np.abs(tile, out=tile).reshape(-1), partial(_columns, weight, rows))
     best.trim(count)
     return best
+
+
+def _likely_floor(pool: Sequence[Tracked], count: int) -> float | None:
+    """A size that a sample says a little more than `count` untracked positions pass."""
+    searches = [weight.search for weight in pool if weight.search is not None]
+    if len(searches) < len(pool) or not count > 2 * _EXPECTED:
+        return None
+    share = _EXPECTED / count
+    counts = [round(share * weight.shape[0] * weight.shape[1]) for weight in pool]
+    if sum(counts) > max(count, TILE):
+        return None
+    sizes = np.concatenate([search.probe(n) for search, n in zip(searches, counts)])
+    rank = int(1.25 * _EXPECTED)
+    return float(0.999 * np.partition(sizes, -rank)[-rank]) if rank < len(sizes) else 0.0
 
 
 def _columns(weight: Tracked, rows: np.ndarray, hits: np.ndarray) -> list[np.ndarray]:

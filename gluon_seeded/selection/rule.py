@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Callable, ClassVar, NamedTuple
+from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,16 @@ class Nominees(NamedTuple):
     sums: np.ndarray
     squares: np.ndarray
     steps: int
+
+
+class Search(Protocol):
+    """A faster way than `Tracked.tiles` to find a gradient's largest sizes."""
+
+    def probe(self, count: int) -> np.ndarray:
+        """The sizes at so many scattered positions."""
+
+    def peaks(self, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Streams untracked positions with their sizes, in order: at least those above `floor`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Tracked:
     """What the rule nominated at its last selection."""
     mean_square: np.ndarray | None = None
     """Under a Recipe, a running mean of each entry's squared gradient."""
+    search: Search | None = None
 
     @property
     def learned(self) -> np.ndarray:

@@ -17,7 +17,7 @@ from mxnet import nd
 from mxnet.optimizer import Optimizer
 
 from .. import kernels
-from .._mx import arrays
+from .._mx import arrays, memory
 from .._mx import trainer as private
 from ..core import MAX_ARRAY
 from ..selection.moves import Move
@@ -85,8 +85,8 @@ class Arena:
     def tidy(self) -> None:
         """Shrink the process, so that the next phase's temporaries do not add to the last one's."""
         if len(self._ages) > kernels.TILE:
-            arrays.discard(self._scratch.finished())
-            arrays.release_freed_memory()
+            memory.discard(self._scratch.finished())
+            memory.release_freed()
 
     def history(self, member: Member) -> History:
         state = [array.finished()[member.span] for array in self._states]
@@ -126,7 +126,7 @@ class Arena:
             alone = member.weight.lazy_rows and member
             rates = shown.lr_mult, shown.wd_mult, counts.get(member.index), alone
             alike = plain and last == (member.span.start, rates)
-            if not alike or member.span.stop - runs[-1][0].span.start > 2 * kernels.TILE:
+            if not alike or member.span.stop - runs[-1][0].span.start > kernels.TILE // 2:
                 runs.append([])
             runs[-1].append(member)
             last = member.span.stop, rates
@@ -146,7 +146,8 @@ class Arena:
         grad = run[0].weight.slice.grads[0]
         if len(run) > 1 or factors[0] is not None:
             parts = [_gradient(m) if f is None else f * _gradient(m) for m, f in zip(run, factors)]
-            grad = arrays.from_numpy(np.concatenate(parts), self._home)
+            grad, joined = arrays.allocate((span.stop - span.start,), self._home)
+            np.concatenate(parts, out=joined)
         with self._sparing_idle_rows(run[0]):
             self._optimizer.update_multi_precision(
                 index, self._scratch.part(span), grad, self._state(span)
@@ -235,8 +236,10 @@ class Arena:
     def _warm(self, member: Member, move: Move, nominees: Nominees) -> None:
         """Give newcomers that were watched the history that they would have had by now."""
         entries, steps = np.flatnonzero(~move.is_old), nominees.steps
-        _, ours, theirs = np.intersect1d(move.positions[entries], nominees.positions, True, True)
-        entries, history = entries[ours], self.history(member)
+        theirs = np.searchsorted(nominees.positions, move.positions[entries])
+        found = theirs < len(nominees.positions)
+        found[found] = nominees.positions[theirs[found]] == move.positions[entries[found]]
+        entries, theirs, history = entries[found], theirs[found], self.history(member)
         mean, square = (part[theirs] / max(steps, 1) for part in (nominees.sums, nominees.squares))
         lr = private.rates(self._optimizer, member.index)[0]
         if state := optimizers.warm_state(self._optimizer, mean, square, steps, lr):

@@ -7,6 +7,7 @@ from typing import Union
 
 import numpy as np
 
+from .. import kernels
 from ..core import Matrix
 from ..core.sources import Rows
 from ..distributed import Cluster
@@ -26,18 +27,21 @@ class Watch:
 
     @classmethod
     def start(cls, w: Matrix, nominated: np.ndarray) -> Watch:
-        positions: np.ndarray = np.union1d(nominated, _probes(w)[0]).astype(w.position_dtype)
+        # The stable sort merges runs that are in order, as these usually are.
+        both = np.concatenate([nominated, _probes(w)[0]]).astype(w.position_dtype)
+        both.sort(kind="stable")
+        positions = both[np.r_[True, both[1:] != both[:-1]]]
         sums, squares = np.zeros((2, len(positions)), np.float32)
         return cls(positions, sums, squares, 0)
 
     def add_step(self, weight: Slice, scale: float, cluster: Cluster | None) -> None:
         """Count what backward has left. `scale` takes the slice's gradient to the optimizer's."""
-        gradient, watched = np.zeros(len(self.positions), np.float32), weight.watched
+        watched, parts = weight.watched, []
         if watched is not None and watched.matrix.positions is self.positions:
-            for replica, fresh in enumerate(watched.freshness()):
-                memory = watched.gradient(replica)
-                gradient += memory if fresh else 0
-                memory[:] = 0
+            parts = [watched.gradient(n) for n, fresh in enumerate(watched.freshness()) if fresh]
+        gradient = parts[0] if parts else np.zeros(len(self.positions), np.float32)
+        for part in parts[1:]:
+            gradient += part
         if cluster is not None:
             cluster.add_up(gradient)
         # A few tracked positions are watched too. They show how much clipping, the trainer's or
@@ -51,16 +55,14 @@ class Watch:
         raw = abs(gradient[places]).sum()
         if raw > 0:
             scale *= abs(weight.gradient()[entries]).sum() / raw
-        gradient *= np.float32(scale)
-        self.sums += gradient
-        self.squares += np.square(gradient, out=gradient)
+        kernels.accumulate(gradient, scale, self.squares, sums=self.sums)
+        for replica in range(len(weight.contexts)) if weight.grad_req == "add" and watched else []:
+            watched.gradient(replica)[:] = 0  # type: ignore[union-attr]
         self.steps += 1
 
     def nominees(self, w: Matrix) -> Nominees:
         """Those that are still untracked, and whose gradient has stayed finite."""
-        assert w.positions is not None
-        tracked = w.positions.take(np.searchsorted(w.positions, self.positions), mode="clip")
-        free = (tracked != self.positions) & np.isfinite(self.squares)
+        free = ~w.tracks(self.positions) & np.isfinite(self.squares)
         return Nominees(self.positions[free], self.sums[free], self.squares[free], self.steps)
 
     def arrays(self) -> list[np.ndarray]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -14,13 +13,11 @@ from .. import kernels
 from .._mx import trainer as private
 from ..core.sources import Source
 from ..distributed import Cluster
-from ..kernels import TILE, spans
 from ..selection import Selection, Tracked, moves
 from ..weight import SeededWeight
 from .arena import Arena, Member
 from .evidence import Evidence, SeenRows, Watch
-
-Tiles = Iterator[tuple[np.ndarray, np.ndarray]]
+from .gradient import Gradient
 
 
 def pools(members: Sequence[Member], per_layer: bool) -> list[list[Member]]:
@@ -80,7 +77,7 @@ class Reselection:
                 if held is None:
                     held = SeenRows(np.empty(0, np.int64), np.empty((0, w.cols), np.float32))
                 lookups = [s for s in weight.capture.sources() if s.rows is not None]
-                held.add_step(w, self._tiles(weight, self._scale, lookups))
+                held.add_step(w, self._gradient(weight, lookups, np.empty(0, np.int64)).tiles())
                 self._evidence[member.index] = held
 
     def run(self, step: int, members: Sequence[Member]) -> None:
@@ -102,9 +99,7 @@ class Reselection:
                     planned[member.weight], watched[member.weight] = move, weight.nominees
             # The rule nominates among the positions that will be untracked.
             after = [
-                replace(
-                    weight, positions=move.positions, tiles=self._stream(member, move.positions)
-                )
+                self._with_gradient(member, replace(weight, positions=move.positions))
                 for member, weight, move in zip(pool, tracked, found)
             ]
             nominated.update(zip(pool, moves.nominations(self._rule, step, after)))
@@ -123,18 +118,28 @@ class Reselection:
 
     def _tracked(self, member: Member) -> Tracked:
         held = self._evidence.get(member.index)
-        return replace(
+        seen = replace(
             describe(self._arena, member),
             learning_rate=private.rates(self._optimizer, member.index)[0],
-            tiles=self._stream(member, member.positions),
             nominees=held.nominees(member.weight.slice.matrix) if isinstance(held, Watch) else None,
         )
+        return self._with_gradient(member, seen)
 
-    def _stream(self, member: Member, tracked: np.ndarray | None) -> partial[Tiles]:
+    def _with_gradient(self, member: Member, seen: Tracked) -> Tracked:
         weight, held = member.weight, self._evidence.get(member.index)
-        scale = self._observed_scale(weight) if self._rule.needs_exact_scale else self._scale
-        earlier = held.source() if isinstance(held, SeenRows) else None
-        return partial(self._tiles, weight, scale, weight.capture.sources(), earlier, tracked)
+        gradient = replace(
+            self._gradient(weight, weight.capture.sources(), seen.positions),
+            scale=self._observed_scale(weight) if self._rule.needs_exact_scale else self._scale,
+            earlier=held.source() if isinstance(held, SeenRows) else None,
+        )
+        return replace(
+            seen, tiles=gradient.tiles, search=gradient if gradient.can_be_searched else None
+        )
+
+    def _gradient(self, weight: SeededWeight, sources: list[Source], zeros: np.ndarray) -> Gradient:
+        w = weight.slice.matrix._replace(positions=zeros, delta=np.empty(len(zeros), np.float32))
+        limit = self._optimizer.clip_gradient or 0  # a negative one means no clipping too
+        return Gradient(weight.name, w, sources, self._scale, limit, self._cluster)
 
     def _observed_scale(self, weight: SeededWeight) -> float:
         """The scale, given that the user may have scaled the slice's gradient, as clipping does."""
@@ -145,57 +150,10 @@ class Reselection:
         before, after = (np.abs(g).sum(dtype=float) for g in (original, stored.gradient()))
         return self._optimizer.rescale_grad * after / before if before else self._scale
 
-    def _tiles(
-        self,
-        weight: SeededWeight,
-        scale: float,
-        sources: list[Source],
-        earlier: Source | None = None,
-        tracked: np.ndarray | None = None,
-    ) -> Tiles:
-        """This step's gradient, plus that of `earlier` steps, with zeros at `tracked`."""
-        w = weight.slice.matrix
-        # Only the rows that some use touched, unless a use touches them all.
-        used = [source.rows for source in sources if source.rows is not None]
-        everywhere = len(used) < len(sources)
-        used += [] if earlier is None or earlier.rows is None else [earlier.rows]
-        touched = np.unique(np.concatenate([np.empty(0, np.int64), *used]))
-        if self._cluster is not None:
-            everywhere, touched = self._cluster.unite_rows(everywhere, touched)
-
-        count = w.rows if everywhere else len(touched)
-        buffer = np.empty((min(count, max(1, TILE // w.cols)), w.cols), np.float32)
-        limit = self._optimizer.clip_gradient or 0  # a negative one means no clipping too
-        for span in spans(0, count, len(buffer)):
-            rows = np.arange(span.start, span.stop) if everywhere else touched[span]
-            tile = buffer[: len(rows)]
-            tile[:] = 0
-            for source in sources:
-                source.add_to(w, rows, tile)
-            if self._cluster is not None:
-                self._cluster.add_up(tile.reshape(-1))
-            tile *= scale
-            if not is_finite(tile):
-                raise FloatingPointError(
-                    f"The gradient of {weight.name} is NaN or infinite at an untracked position. "
-                    "The step's update was applied, and no position was changed."
-                )
-            if limit > 0:
-                np.clip(tile, -limit, limit, out=tile)
-            if earlier is not None:
-                earlier.add_to(w, rows, tile)
-            if tracked is not None:
-                tile.reshape(-1)[w._replace(positions=tracked).entries_in_rows(rows)[1]] = 0
-            yield rows, tile
-
 
 def remembers_rows(rule: Selection, weight: SeededWeight) -> bool:
     """Whether a weight's lookups are summed from one selection to the next."""
     return rule.sums_lookups and weight.pool == "rows" and weight.is_ready and weight.slice.movable
-
-
-def is_finite(values: np.ndarray) -> bool:
-    return bool(np.isfinite(values).all())
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

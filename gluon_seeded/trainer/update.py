@@ -13,8 +13,9 @@ from mxnet import autograd, nd
 
 from .._mx import trainer as private
 from ..distributed import Cluster
+from ..kernels import is_finite
 from .arena import Arena, Member
-from .reselect import Reselection, is_finite
+from .reselect import Reselection
 from .slots import SeededSlot, Slot
 from .state import State
 

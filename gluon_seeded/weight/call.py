@@ -31,7 +31,17 @@ class Call:
         self._uses = [_Use(weight, ctx) for weight in weights if weight is not None]
         self.ctx = self._uses[0].slice.contexts[self._uses[0].replica]
         self.matrices = [use.slice.read() for use in self._uses]
+        self._inputs: list[tuple[nd.NDArray, tuple[int, ...]]] = []
         self._results: list[tuple[nd.NDArray, tuple[int, ...]]] = []
+
+    def input(self, x: nd.NDArray, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """A snapshot of the next float32 input, whose gradient backward fills."""
+        return arrays.floats(x, self.note(x, shape))
+
+    def note(self, x: nd.NDArray, shape: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """`input`, for one that the operator reads in its own way. Returns its shape."""
+        self._inputs.append((x, shape or x.shape))
+        return self._inputs[-1][1]
 
     def output(self, *shape: int) -> np.ndarray:
         """The memory of the next result, for the operator to fill. Backward may keep it."""
@@ -39,18 +49,20 @@ class Call:
         self._results.append((result, shape))
         return memory
 
-    def finish(
-        self, inputs: Sequence[nd.NDArray], backward: Backward, matrix: bool = False
-    ) -> nd.NDArray:
+    def convert_output(self, function: Callable[[nd.NDArray], nd.NDArray]) -> None:
+        """Replace the last result, once it is filled, by an equal array."""
+        self._results[-1] = function(self._results[-1][0]), self._results[-1][1]
+
+    def finish(self, backward: Backward, matrix: bool = False) -> nd.NDArray:
         """The result in the call's context, recorded if autograd is recording.
 
         With `matrix`, a result of two axes may go on to a sparse product.
         """
-        (result,) = self.finish_all(inputs, lambda ws, heads, dxs: backward(ws, heads[0], dxs))
+        (result,) = self.finish_all(lambda ws, heads, dxs: backward(ws, heads[0], dxs))
         is_needed = matrix and autograd.is_recording()
         return graph.dense_gradient(result, self._results[0][1]) if is_needed else result
 
-    def finish_all(self, inputs: Sequence[nd.NDArray], backward: ManyBackward) -> list[nd.NDArray]:
+    def finish_all(self, backward: ManyBackward) -> list[nd.NDArray]:
         """`finish` for several results."""
         results, on_host = [result for result, _ in self._results], arrays.is_host(self.ctx)
         if not on_host:
@@ -59,9 +71,11 @@ class Call:
         if not autograd.is_recording():
             return results
         # The closure must not hold the results or the inputs: the graph would keep itself alive.
-        uses, first = self._uses, len(inputs)
+        uses, first, inputs = self._uses, len(self._inputs), [x for x, _ in self._inputs]
         owned = [use.variables() for use in uses]
-        counts, variables = list(map(len, owned)), list(itertools.chain(*owned))
+        counts = list(map(len, owned))
+        variables = [variable for pairs in owned for variable, _ in pairs]
+        shapes = [shape for _, shape in itertools.chain(self._results, self._inputs, *owned)]
 
         def differentiate(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
             sources = backward([use.matrix() for use in uses], heads, gradients[:first])
@@ -72,7 +86,7 @@ class Call:
         if not on_host:
             variables = [variable.copyto(self.ctx) for variable in variables]
         if inputs or variables:
-            graph.record([*inputs, *variables], results, differentiate)
+            graph.record([*inputs, *variables], results, differentiate, shapes if on_host else None)
         return results
 
 
@@ -84,13 +98,13 @@ class _Use:
         while weight.copies:
             weight.copies.popitem()[1].check()
 
-    def variables(self) -> list[nd.NDArray]:
+    def variables(self) -> list[tuple[nd.NDArray, tuple[int, ...]]]:
         if self.slice.delta_is_lent:
             # The user may write to `delta` before backward, which needs it as it is now.
             self._snapshot = self.slice.matrix._replace(delta=self.slice.matrix.delta.copy())
         self._watched = self.slice.watched
         owners = [self.slice, self._watched] if self.slice.learns else []
-        return [owner.variables()[self.replica] for owner in owners if owner is not None]
+        return [(o.variables()[self.replica], (len(o),)) for o in owners if o is not None]
 
     def matrix(self) -> Matrix:
         return self._snapshot or self.slice.matrix
@@ -110,7 +124,9 @@ class _Use:
             overwrite = weight.grad_req == "write"
             weight.missed_a_gradient &= not overwrite
             if weight.movable:
-                weight.capture.add(source, self.replica, sweep.number, self._serial, overwrite)
+                weight.capture.add(
+                    weight.matrix, source, self.replica, sweep.number, self._serial, overwrite
+                )
         if watched is not None and self._watched is not None:
             watched[:] = 0
             targets.append((self._watched.matrix, watched))

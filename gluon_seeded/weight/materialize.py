@@ -13,7 +13,7 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from .. import kernels
-from .._mx import arrays, copies, graph
+from .._mx import arrays, copies, graph, memory
 from ..core import MAX_ARRAY
 from ..core.sources import Whole
 from .call import Call
@@ -30,7 +30,7 @@ def materialize(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
     if w.size > MAX_ARRAY:
         raise ValueError(f"{weight.name} has {w.size} values, and an NDArray holds under 2^31")
     kernels.rows(w, slice(0, w.rows), call.output(*w.shape))
-    result = call.finish([], lambda _, gradient, __: [Whole(gradient)], matrix=True)
+    result = call.finish(lambda _, gradient, __: [Whole(gradient)], matrix=True)
     built = getattr(_region, "built", None)
     if built is not None and arrays.is_host(result.ctx):
         built.append((weight, result.detach()))
@@ -93,7 +93,7 @@ def regenerating(call: Callable[[], Any], is_safe: Callable[[], bool] = lambda: 
 
 def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]]) -> Any:
     found: list[nd.NDArray] = []
-    _map_arrays(results, found.append)
+    map_arrays(results, found.append)
     if not found:
         raise TypeError(f"A function under gs.regenerate must return NDArrays, not {results!r}")
     # Copies, since a result may be a view of a weight.
@@ -101,13 +101,13 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
         outputs = [array.detach().copy() for array in found]
     buffers = [(owner, arrays.writable(array)) for owner, array in built]
     for _, values in buffers:
-        arrays.discard(values)
+        memory.discard(values)
         values.flat[0] = np.nan  # a use that escaped the function must not pass unnoticed
 
     def refill(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
         # From here on autograd owns the arrays, and frees each after its last use.
         if sum(values.size for _, values in buffers) > kernels.TILE:
-            arrays.release_freed_memory()  # or the layers after this one stay resident
+            memory.release_freed()  # or the layers after this one stay resident
         while buffers:
             owner, values = buffers.pop()
             kernels.rows(owner.matrix, slice(0, owner.matrix.rows), values)
@@ -117,15 +117,16 @@ def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]])
 
     graph.record(found, outputs, refill)
     gated = (graph.dense_gradient(array, array.shape) for array in outputs)
-    return _map_arrays(results, lambda _: arrays.flavoured(next(gated)))
+    return map_arrays(results, lambda _: arrays.flavoured(next(gated)))
 
 
-def _map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:
+def map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:
+    """The same lists, tuples and dicts, with a function of each NDArray in them."""
     if isinstance(tree, nd.NDArray):
         return function(tree.as_nd_ndarray())
     if isinstance(tree, dict):
-        return {key: _map_arrays(value, function) for key, value in tree.items()}
+        return {key: map_arrays(value, function) for key, value in tree.items()}
     if isinstance(tree, (list, tuple)):
-        items = [_map_arrays(item, function) for item in tree]
+        items = [map_arrays(item, function) for item in tree]
         return getattr(tree, "_make", type(tree))(items)
     return tree

@@ -67,7 +67,7 @@ class Slice:
 
     def replica(self, ctx: mx.Context | None) -> int:
         """Which of its contexts serves `ctx`. Shared and pinned host memory count as the CPU's."""
-        if ctx is None and len(self.contexts) == 1:
+        if ctx is self.contexts[0] or (ctx is None and len(self.contexts) == 1):
             return 0
         ctx = ctx or mx.current_context()
         for number, own in enumerate(self.contexts):
@@ -112,6 +112,8 @@ class Slice:
 
     def variables(self) -> list[nd.NDArray]:
         """What autograd differentiates, for each context. Gradients are allocated on first use."""
+        if self._variables:
+            return self._variables
         with _allocating:
             if not self._variables:
                 if not self.grads:

@@ -66,7 +66,6 @@ SPECIALIZED void multiply(const float *a, int64_t row_step, int64_t depth_step, 
         float *to = out + j;
         EACH_ROW(CLEAR)
         if (j + 8 < width) {
-            _Pragma("GCC unroll 2")
             for (int64_t k = 0; k < depth; k++, b += ld, column += depth_step) {
                 vec b0 = AT(b), b1 = AT(b + 8), s;
                 __builtin_prefetch(b + 8 * ld);

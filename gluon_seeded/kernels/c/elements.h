@@ -66,7 +66,9 @@ TASK(passed_task) {
     const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
     const float *restrict dy = job->in + first, *restrict y = job->other + first;
     float *out = job->out + first;
-    for (int64_t i = 0; i < n; i++) out[i] = dy[i] * (float)(y[i] > 0);
+    int64_t i = 0;
+    for (; i + 8 <= n; i += 8) AT(out + i) = AT(dy + i) * (vec)((AT(y + i) > 0) & (lanes)SPLAT(1.0f));
+    for (; i < n; i++) out[i] = dy[i] * (y[i] > 0);
 }
 static void passed(Job *job) { run(passed_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
 

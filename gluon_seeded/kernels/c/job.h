@@ -40,7 +40,7 @@ typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;
     const float *in, *other, *bias, *gains, *filters;
-    float *out, *second, *samples[MAX_TARGETS];
+    float *out, *second, *gates, *squashed, *samples[MAX_TARGETS];
     const int64_t *ids;
     const int32_t *table;
     int32_t *hits;
@@ -55,7 +55,7 @@ typedef struct {
 #define EACH_LOOP(DO)                                                                              \
     DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(passed) DO(peaks)      \
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
-    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(spin)
+    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(lstm) DO(lstm_backward) DO(spin)
 
 typedef void (*Loop)(Job *);
 #define MEMBER(name) Loop name;

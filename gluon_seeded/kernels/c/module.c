@@ -183,6 +183,30 @@ FUNCTION(depthwise_backward) {
     return finish(call, loops->depthwise_backward, 1);
 }
 
+static void open_gates(Call *call, PyObject *gates, PyObject *old, PyObject *squashed) {
+    Job *job = &call->job;
+    job->groups = 4, job->gates = WRITTEN(call, gates, &job->groups, &job->length);
+    job->other = READ(call, old, &job->length), job->squashed = WRITTEN(call, squashed, &job->length);
+}
+
+FUNCTION(lstm) {
+    PyObject *gates, *old, *squashed, *fed, *hidden, *memory;
+    PARSE("OOOOOO", &gates, &old, &squashed, &fed, &hidden, &memory);
+    open_gates(call, gates, old, squashed);
+    job->in = READ(call, fed, &job->groups, &job->length);
+    job->out = WRITTEN(call, hidden, &job->length), job->second = WRITTEN(call, memory, &job->length);
+    return finish(call, loops->lstm, 1);
+}
+
+FUNCTION(lstm_backward) {
+    PyObject *gates, *old, *squashed, *d_hidden, *d_memory, *out;
+    PARSE("OOOOOO", &gates, &old, &squashed, &d_hidden, &d_memory, &out);
+    open_gates(call, gates, old, squashed);
+    job->in = READ(call, d_hidden, &job->length), job->second = WRITTEN(call, d_memory, &job->length);
+    job->out = WRITTEN(call, out, &job->groups, &job->length);
+    return finish(call, loops->lstm_backward, 1);
+}
+
 /* spin(rounds): 192 floating-point operations a round, for benchmarks to find a core's peak */
 FUNCTION(spin) {
     long long rounds;
@@ -216,6 +240,7 @@ static PyMethodDef functions[] = {
     ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),        ENTRY(accumulate),
     ENTRY(passed),  ENTRY(peaks),     ENTRY(transpose),      ENTRY(matmul),        ENTRY(sparse_matmul),
     ENTRY(sampled), ENTRY(outer),     ENTRY(depthwise),      ENTRY(depthwise_backward),
+    ENTRY(lstm),    ENTRY(lstm_backward),
     ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 

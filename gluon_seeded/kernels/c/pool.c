@@ -9,26 +9,29 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define WORTH_SHARING 5e5
 #define KEPT_FLOATS (1 << 20) /* each thread keeps this much scratch, resident only where it has been used */
 #define YIELDS 500 /* a fraction of a millisecond */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER, finished = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static pthread_key_t scratch_key;
 static atomic_int threads = 1;
-static int workers;        /* started so far */
-static atomic_int seats;   /* how many more may join the current batch */
-static atomic_int working; /* how many have joined it and not left */
+static atomic_flag taken = ATOMIC_FLAG_INIT; /* by one caller, which alone may change the next two */
+static int workers;                          /* started so far */
+static struct Batch *current;
+static atomic_int seats; /* how many more may join the current batch */
+static atomic_int sleepers;
 
-typedef struct {
+typedef struct Batch {
     Task task;
     const void *job;
     int64_t count, floats;
     _Atomic int64_t next;
+    atomic_int left; /* how many workers have joined it and left again */
 } Batch;
-static Batch *current;
 
 /* A thread that gets no scratch leaves the tasks to the others. */
 static void drain(Batch *batch) {
@@ -53,20 +56,22 @@ static void take_cores(void) {}
 
 static void *serve(void *unused) {
     take_cores();
-    pthread_mutex_lock(&lock);
-    for (;;) {
-        /* Waking takes as long as a small layer does, and the next layer is usually close. */
-        pthread_mutex_unlock(&lock);
-        for (int i = 0; i < YIELDS && !seats; i++) sched_yield();
-        pthread_mutex_lock(&lock);
-        while (!seats) pthread_cond_wait(&posted, &lock);
-        Batch *batch = current;
-        seats--;
-        working++;
-        pthread_mutex_unlock(&lock);
-        drain(batch);
-        pthread_mutex_lock(&lock);
-        if (!--working) pthread_cond_signal(&finished);
+    for (int idle = 0;; idle++) {
+        int open = seats;
+        if (open > 0 && atomic_compare_exchange_strong(&seats, &open, open - 1)) {
+            Batch *batch = current;
+            drain(batch);
+            batch->left++;
+            idle = 0;
+        } else if (idle < YIELDS) {
+            sched_yield(); /* waking takes as long as a small layer does, and the next is usually close */
+        } else {
+            pthread_mutex_lock(&lock);
+            for (sleepers++; !seats;) pthread_cond_wait(&posted, &lock);
+            sleepers--;
+            idle = 0;
+            pthread_mutex_unlock(&lock);
+        }
     }
     return unused;
 }
@@ -84,9 +89,8 @@ static void hire(int wanted) {
 static void forget_workers(void) {
     pthread_mutex_init(&lock, NULL);
     pthread_cond_init(&posted, NULL);
-    pthread_cond_init(&finished, NULL);
-    workers = seats = working = 0;
-    current = NULL;
+    workers = seats = sleepers = 0;
+    atomic_flag_clear(&taken);
 }
 
 void pool_init(void) {
@@ -98,26 +102,25 @@ void pool_set_threads(int count) { threads = count; }
 int pool_threads(void) { return threads; }
 
 int pool_run(Task task, const void *job, int64_t count, double work, int64_t floats) {
-    Batch batch = {task, job, count, floats, 0};
-    int helpers = (count < threads ? (int)count : threads) - 1, shared = 0;
-    if (helpers > 0 && work >= WORTH_SHARING) {
-        pthread_mutex_lock(&lock);
-        shared = !current; /* a second caller works alone */
-        if (shared) {
-            if (workers < helpers) hire(helpers);
-            current = &batch;
-            seats = helpers;
+    Batch batch = {task, job, count, floats, 0, 0};
+    const int helpers = (count < threads ? (int)count : threads) - 1;
+    /* A second caller works alone. */
+    const int shared = helpers > 0 && work >= WORTH_SHARING && !atomic_flag_test_and_set(&taken);
+    if (shared) {
+        if (workers < helpers) hire(helpers);
+        current = &batch;
+        seats = helpers;
+        if (sleepers) {
+            pthread_mutex_lock(&lock); /* so that each of them is waiting by now */
+            pthread_mutex_unlock(&lock);
             pthread_cond_broadcast(&posted);
         }
-        pthread_mutex_unlock(&lock);
     }
     drain(&batch);
-    if (!shared) return batch.next >= count;
-    for (int i = 0; i < YIELDS && working; i++) sched_yield();
-    pthread_mutex_lock(&lock);
-    seats = 0;
-    while (working) pthread_cond_wait(&finished, &lock);
-    current = NULL;
-    pthread_mutex_unlock(&lock);
+    if (shared) {
+        const int joined = helpers - atomic_exchange(&seats, 0);
+        for (int64_t idle = 0; batch.left < joined; idle++) idle < 10 * YIELDS ? sched_yield() : usleep(100);
+        atomic_flag_clear(&taken);
+    }
     return batch.next >= count;
 }

@@ -32,6 +32,7 @@ TASK(thin_task) {
     const int64_t row = part.group * group_rows + part.first;
     float *tile = scratch, *columns = tile + THIN_DEPTH, *sums = columns + THIN * THIN_DEPTH;
     float *panel = sums + 8 * TASK_ROWS;
+    const int in_place = job->x.rows.count == 1 && job->x.rows.stride[0] == 1;
     int64_t entries[TASK_ROWS];
     Strip strip;
     open_strip(&strip, &job->x, 0, n);
@@ -39,11 +40,17 @@ TASK(thin_task) {
     memset(sums, 0, 8 * part.count * sizeof(float));
     for (int64_t col = 0; col < w->cols; col += THIN_DEPTH) {
         const int64_t depth = MIN(THIN_DEPTH, w->cols - col);
-        pack(&strip, part.group * w->cols + col, depth, panel, 8);
-        transpose_block(panel, 8, depth, n, columns, THIN_DEPTH);
+        const float *x[THIN];
+        for (int j = 0; j < n; j++)
+            x[j] = in_place ? job->x.data + cursor_at(&job->x.columns, j).offset + part.group * w->cols + col
+                            : columns + j * THIN_DEPTH;
+        if (!in_place) {
+            pack(&strip, part.group * w->cols + col, depth, panel, 8);
+            transpose_block(panel, 8, depth, n, columns, THIN_DEPTH);
+        }
         for (int64_t i = 0; i < part.count; i++) {
             entries[i] = build(w, (row + i) * w->cols + col, depth, tile, entries[i]);
-            for (int j = 0; j < n; j++) sums[8 * i + j] += dot(tile, columns + j * THIN_DEPTH, depth);
+            for (int j = 0; j < n; j++) sums[8 * i + j] += dot(tile, x[j], depth);
         }
     }
     open_strip(&strip, &job->y, 0, n);

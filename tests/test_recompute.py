@@ -1,0 +1,114 @@
+"""`gs.recompute` against the same net without it."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_close, noise, run_script, values, weights
+from numpy.testing import assert_array_equal
+
+import gluon_seeded as gs
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+
+
+def build():
+    net, shared = nn.HybridSequential(), nn.HybridSequential()
+    shared.add(nn.Conv2D(8, 3, padding=1, in_channels=8), nn.BatchNorm(), nn.Activation("tanh"))
+    net.add(nn.HybridSequential(), shared, shared, nn.Dense(4))
+    net[0].add(nn.Conv2D(8, 3), nn.BatchNorm(), nn.Conv2D(8, 1))
+    gs.convert(net, 0.3, seed=1, exclude=["0.2"])
+    net.initialize(mx.init.Xavier())
+    net[0][2].weight.set_data(noise(8, 8, 1, 1))
+    return net
+
+
+def fit(net, steps=11):
+    trainer = gs.Trainer(net.collect_params(), "sgd", {"momentum": 0.5}, recipe=gs.Recipe())
+    for step in range(steps):
+        with autograd.record():
+            loss = (net(noise(5, 2, 6, 6, seed=step)) - 1).square().sum()
+        loss.backward()
+        trainer.step(5)
+    return net
+
+
+@pytest.mark.parametrize("how", ["plain", "nested", "hybridized", "pickled"])
+def test_training_is_the_same_and_statistics_move_once(how):
+    net = build()
+    for block in [net[0][2], net[1], net[1]] + [net] * (how == "nested"):
+        gs.recompute(block)
+    net.hybridize(how == "hybridized")
+    net = pickle.loads(pickle.dumps(net)) if how == "pickled" else net
+    if how == "pickled":
+        net.collect_params().setattr("grad_req", "null")  # copies lose their gradients in Gluon
+        net.collect_params(".*(weight|bias|gamma|beta)").setattr("grad_req", "write")
+    plain = fit(build())
+    for ours, theirs in zip(weights(fit(net)), weights(plain)):
+        assert_array_equal(ours.indices, theirs.indices)
+    for ours, theirs in zip(values(net), values(plain)):
+        assert_close(ours, theirs)
+
+
+class Noisy(gluon.Block):
+    def forward(self, x, ids):
+        y = nd.Dropout(x, p=0.5) * nd.random.uniform(1, 2, x.shape) * np.random.uniform(1, 2)
+        return {"y": y, "rest": [ids, nd.ones(2)]}
+
+
+def test_random_draws_repeat_in_backward_and_not_in_the_next_step():
+    block, x, seen = gs.recompute(Noisy()), nd.ones(100), set()
+    x.attach_grad()
+    for _ in range(4):
+        with autograd.record():
+            y = block(block(x, nd.arange(3, dtype="int32"))["y"], None)["y"]
+        y.backward()
+        assert_close(x.grad, y)
+        seen.add((y.asnumpy() == 0).tobytes())
+    assert len(seen) == 4
+
+
+def test_what_cannot_be_recomputed_is_refused():
+    x, outside, kept, rng = nd.ones(3), nd.ones(3), [], np.random.default_rng(0)
+    x.attach_grad(), outside.attach_grad()
+    cases = {
+        "neither its argument": lambda x: x * outside,
+        "other results": lambda x: x * rng.random(),
+        "must be returned": lambda x: kept.append(x * 2) or x * 3,
+        "must return NDArrays": lambda x: 5,
+    }
+    for message, function in cases.items():
+        with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
+            with autograd.record():
+                y = gs.recompute(nn.Lambda(function))(x) + sum(kept)
+            y.backward()
+
+
+def test_a_dense_copy_still_exports(tmp_path):
+    net, x = build(), noise(1, 2, 6, 6)
+    gs.recompute(net[1])
+    y, dense = net(x), gs.to_dense(copy.deepcopy(net))
+    dense.hybridize()
+    assert_close(dense(x), y)
+    dense.export(str(tmp_path / "net"))
+
+
+def test_activations_are_not_kept_even_for_a_reselection():
+    """Twelve stages that would each keep three arrays of 8 MB."""
+    run_script("""
+        base, net = peak_mb(), gluon.nn.Sequential()
+        for _ in range(12):
+            stage = gluon.nn.Sequential()
+            stage.add(gs.nn.Conv1D(64, 1, activation="tanh", budget=0.5), gs.nn.Conv1D(2, 1))
+            net.add(gs.recompute(stage))
+        net.initialize()
+        trainer = gs.Trainer(net.collect_params(), "adam", selection=gs.Regrow(1))
+        with autograd.record():
+            loss = net(noise(8, 2, 4096)).sum()
+        loss.backward()
+        trainer.step(8)
+        assert peak_mb() - base < 120, peak_mb() - base
+    """)
