@@ -121,6 +121,8 @@ def build(work: Work, share: float | None) -> nn.Module:
 
     if work.net == "wide":
         return chain(*[part for _ in range(4) for part in (dense(4096, 4096), relu)][:-1])
+    if work.net == "tiny":
+        return dense(16, 16)
     if work.net == "lenet":
         return chain(dense(784, 300), relu, dense(300, 100), relu, dense(100, 10))
     if work.net == "lstm":

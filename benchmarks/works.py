@@ -35,6 +35,7 @@ WORKS = {
     "transformer": Work(
         "Transformer, 4 x 512, 5%, 8 x 64 tokens", "transformer", 0.05, (8, 64, 512)
     ),
+    "tiny": Work("Dense 16, 50%, batch 4", "tiny", 0.5, (4, 16), False),
     "numpy": Work("the first row, NumPy backend", "wide", 0.01, (32, 4096), False, backend="numpy"),
 }
 
@@ -54,6 +55,8 @@ def gluon_net(work: Work) -> Any:
 
     if work.net == "wide":
         return nets.chain(*(nn.Dense(4096, "relu" if n < 3 else None) for n in range(4)))
+    if work.net == "tiny":
+        return nn.Dense(16)
     if work.net == "lstm":
         return nets.chain(gluon.rnn.LSTM(work.shape[2], 2, input_size=work.shape[2]))
     if work.net == "convnet":

@@ -88,6 +88,7 @@ def check_products(w, dense, batch, groups, layout):
     layout=LAYOUTS,
 )
 @example(800, 1300, 131, 1, 0.01, 1, "I", "batch-major")
+@example(9, 5001, 1, 2, 0.01, 1, "I", "plain")
 @example(7, 9001, 3, 2, 0.3, 2, "q", "batch-major")
 @example(200, 9, 1100, 2, 0.3, 1, "I", "images")
 def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout):
@@ -115,6 +116,7 @@ def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout
     dtype=st.sampled_from("Iq"),
     layout=LAYOUTS,
 )
+@example(600, 90, 1, 2, 0.15, "q", "plain")
 @example(300, 40_000, 33, 1, 0.0004, "I", "batch-major")
 def test_a_base_of_zero(loops, monkeypatch, height, cols, batch, groups, share, dtype, layout):
     monkeypatch.setattr(kernels, "_SPARSE_COST", (1, 1))

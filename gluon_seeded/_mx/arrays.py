@@ -12,6 +12,8 @@ import mxnet as mx
 from mxnet import nd
 from mxnet.base import _LIB, check_call
 
+from . import memory
+
 _FLOAT = np.dtype(np.float32).str
 
 
@@ -123,7 +125,8 @@ def allocate(shape: tuple[int, ...], ctx: mx.Context) -> tuple[nd.NDArray, np.nd
         owner = nd.NDArray(handle)
     else:
         owner = empty(shape, ctx)
-    return nd.NDArray(new_handle(owner)), view(owner, shape, np.float32)
+    memory.use_huge_pages(values := view(owner, shape, np.float32))
+    return nd.NDArray(new_handle(owner)), values
 
 
 def from_numpy(values: np.ndarray, ctx: mx.Context) -> nd.NDArray:

@@ -245,6 +245,7 @@ def _run_backward(outputs: int, inputs: int, handles: Any, reqs: Any, _: int, ke
 
 def _differentiate(node: _Node, heads: list[nd.NDArray], targets: Targets) -> None:
     if isinstance(node.backward, _Nested):
+        _collect()  # the later nodes' inputs, before this one builds its activations
         return node.backward.backward(heads, targets)
     on_host = node.shapes is not None or arrays.is_host(heads[0].ctx)
     known: Any = (

@@ -16,10 +16,20 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 def discard(values: np.ndarray) -> None:
     """Give a buffer's pages back to the system. It stays valid, but its values are lost."""
+    _advise(values, mmap.MADV_DONTNEED)
+
+
+def _advise(values: np.ndarray, advice: int) -> None:
     start = -(-values.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
     length = (values.ctypes.data + values.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+
+
+def use_huge_pages(values: np.ndarray) -> None:
+    """As NumPy does for its own large arrays: they take far fewer faults to fill."""
+    if values.nbytes >= 1 << 22 and hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(values, mmap.MADV_HUGEPAGE)
 
 
 def release_freed() -> None:

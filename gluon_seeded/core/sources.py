@@ -69,7 +69,8 @@ class Outer(Source):
         kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
 
     def kept(self, w: Matrix, shelf: Shelf) -> Source:
-        if sum(map(_held, (self._dy, self._x))) > 2 * w.size:  # as for images, or long sequences
+        # Large factors are multiplied now: sooner for images, which each tile would unfold again.
+        if sum(map(_held, (self._dy, self._x))) > w.size * (2 if self._x.ndim < 4 else 1 / 3):
             whole = np.empty((w.rows, w.cols), np.float32)
             kernels.outer(w, self._dy, self._x, 0, whole, self._groups, add=False)
             return shelf.put(whole)

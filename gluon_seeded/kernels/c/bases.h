@@ -69,6 +69,11 @@ static inline uint64_t position_of(const Matrix *w, int64_t entry) {
     return w->wide ? ((const uint64_t *)w->positions)[entry] : ((const uint32_t *)w->positions)[entry];
 }
 
+/* The entries from `entry` on, while they lie in start..start+length, each with its `place` in that
+ * range. The comparison is unsigned, so even unsorted positions cannot stray. */
+#define EACH_ENTRY(w, entry, start, length) \
+    for (uint64_t place; entry < (w)->count && (place = position_of(w, entry) - (start)) < (uint64_t)(length); entry++)
+
 /* out[i] = the base under entry first + i. */
 static inline void base_under(const Matrix *w, int64_t first, int count, float *restrict out) {
     const Kind *kind = &kinds[w->base.kind];
@@ -104,8 +109,6 @@ static inline int64_t build(const Matrix *w, uint64_t start, int64_t length, flo
         for (int64_t i = 0; i < length; i++) out[i] += w->delta[start + i];
         return 0;
     }
-    /* The comparison is unsigned, so even unsorted positions cannot write outside `out`. */
-    for (uint64_t at; entry < w->count && (at = position_of(w, entry) - start) < (uint64_t)length; entry++)
-        out[at] += w->delta[entry];
+    EACH_ENTRY(w, entry, start, length) out[place] += w->delta[entry];
     return entry;
 }

@@ -23,10 +23,9 @@ static inline Walk walk_from(uint64_t seed, uint64_t position) {
     return (Walk){(uint32_t)key + (uint32_t)(position % BLOCK) * stride, stride};
 }
 
-static inline int32_t mix32(uint32_t x) {
-    x = (x ^ (x >> 16)) * 0x7FEB352Du;
-    return (int32_t)((x ^ (x >> 15)) * 0x846CA68Bu);
-}
+#define MIX32(x) (x = (x ^ (x >> 16)) * 0x7FEB352Du, x = (x ^ (x >> 15)) * 0x846CA68Bu) /* on vectors too */
+
+static inline int32_t mix32(uint32_t x) { return (int32_t)MIX32(x); }
 
 static inline float uniform(uint32_t counter, float scale) {
     return (float)mix32(counter) * (scale * 0x1p-31f);

@@ -44,9 +44,8 @@ static void open_strip(Strip *strip, const Operand *of, int64_t column, int64_t 
     }
 }
 
-static inline int is_batch_major(const Strip *strip) {
-    return strip->stride != 1 && strip->of->rows.count == 1 && strip->of->rows.stride[0] == 1;
-}
+static inline int has_plain_rows(const Operand *of) { return of->rows.count == 1 && of->rows.stride[0] == 1; }
+static inline int is_batch_major(const Strip *strip) { return strip->stride != 1 && has_plain_rows(strip->of); }
 
 /* to[i * to_step] = from[i * from_step], or +=. The steps are constants wherever speed matters. */
 SPECIALIZED void

@@ -9,10 +9,6 @@ enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
         case 4: call(4); break; case 5: call(5); break; case 6: call(6); break;              \
         case 7: call(7); break; default: call(8);                                            \
     }
-/* The entries from `entry` on, while they lie in start..start+length, each with its `place` in that
- * range. The comparison is unsigned, so even unsorted positions cannot stray. */
-#define EACH_ENTRY(w, entry, start, length) \
-    for (uint64_t place; entry < (w)->count && (place = position_of(w, entry) - (start)) < (uint64_t)(length); entry++)
 
 /* The columns of a panel that has a row for each of the matrix's columns. It should stay in L2. */
 static int64_t sparse_width(const Job *job) {
@@ -57,11 +53,34 @@ TASK(sparse_matmul_task) {
     }
 }
 
+/* One example needs no panel. */
+TASK(sparse_vector_task) {
+    OPEN_JOB;
+    const int64_t group_rows = w->rows / job->groups;
+    const Part part = part_of(job, index, group_rows);
+    const int64_t first = part.group * group_rows + part.first;
+    const float *x = job->x.data + part.group * w->cols;
+    for (int64_t i = 0, entry = seek(w, 0, first * w->cols); i < part.count; i++) {
+        float sum = 0, other = 0, third = 0; /* in turns, so that no addition waits for the last */
+        EACH_ENTRY(w, entry, (first + i) * w->cols, w->cols) {
+            const float next = third + w->delta[entry] * x[place];
+            third = other, other = sum, sum = next;
+        }
+        scratch[8 * i] = sum + other + third;
+    }
+    Strip strip;
+    open_strip(&strip, &job->y, 0, 1);
+    deliver(job, &strip, first, part.count, scratch, 8);
+}
+
 static void sparse_matmul(Job *job) {
     const int64_t outputs = job->w.rows / job->groups;
     job->width = sparse_width(job);
-    const int64_t tasks = plan_parts(job, outputs, outputs, 8);
-    run(sparse_matmul_task, job, tasks, sparse_work(job, job->w.count), (BLOCK_ROWS + job->w.cols) * job->width);
+    const double work = sparse_work(job, job->w.count);
+    if (job->batch == 1 && has_plain_rows(&job->x))
+        run(sparse_vector_task, job, plan_parts(job, outputs, 512, 8), work, 8 * 512);
+    else
+        run(sparse_matmul_task, job, plan_parts(job, outputs, outputs, 8), work, (BLOCK_ROWS + job->w.cols) * job->width);
 }
 
 /* Part of some rows of a matrix. A task that takes several strips looks for each row's entries once. */

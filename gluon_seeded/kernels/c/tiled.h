@@ -25,6 +25,31 @@ static void seek_rows(const Matrix *w, int64_t row, int64_t rows, int64_t col, i
 /* Whether the deltas are the values, so that there is nothing to build. */
 static inline int is_plain(const Matrix *w) { return !w->positions && is_level(&w->base) && !w->base.scale; }
 
+/* `build` and `dot` in one, for the commonest base. Generating is then all that one example costs. */
+static inline float uniform_dot(const Matrix *w, uint64_t start, int64_t length, const float *x, int64_t *entry) {
+    typedef uint32_t words __attribute__((vector_size(32)));
+    float tracked = 0, rest = 0;
+    int64_t e = *entry;
+    EACH_ENTRY(w, e, start, length) tracked += w->delta[e] * x[place];
+    *entry = e;
+    vec sums[4] = {{0}};
+    for (int n; length > 0; start += n, x += n, length -= n) {
+        n = MIN(length, (int64_t)(BLOCK - start % BLOCK));
+        const Walk walk = walk_from(w->base.seed, start);
+        words counters = walk.counter + walk.stride * (words){0, 1, 2, 3, 4, 5, 6, 7};
+        int i = 0;
+        for (; i + 32 <= n; i += 32)
+            for (int v = 0; v < 4; v++, counters += 8 * walk.stride) {
+                words z = counters;
+                MIX32(z);
+                sums[v] = FMA(__builtin_convertvector((lanes)z, vec), AT(x + i + 8 * v), sums[v]);
+            }
+        for (; i < n; i++) rest += (float)mix32(walk.counter + i * walk.stride) * x[i];
+    }
+    sums[0] += sums[1] + (sums[2] + sums[3]);
+    return (SUM(sums[0]) + rest) * (w->base.scale * 0x1p-31f) + tracked;
+}
+
 TASK(thin_task) {
     OPEN_JOB;
     const int64_t n = job->batch, group_rows = w->rows / job->groups;
@@ -32,7 +57,7 @@ TASK(thin_task) {
     const int64_t row = part.group * group_rows + part.first;
     float *tile = scratch, *columns = tile + THIN_DEPTH, *sums = columns + THIN * THIN_DEPTH;
     float *panel = sums + 8 * TASK_ROWS;
-    const int in_place = job->x.rows.count == 1 && job->x.rows.stride[0] == 1;
+    const int in_place = has_plain_rows(&job->x);
     int64_t entries[TASK_ROWS];
     Strip strip;
     open_strip(&strip, &job->x, 0, n);
@@ -49,7 +74,12 @@ TASK(thin_task) {
             transpose_block(panel, 8, depth, n, columns, THIN_DEPTH);
         }
         for (int64_t i = 0; i < part.count; i++) {
-            entries[i] = build(w, (row + i) * w->cols + col, depth, tile, entries[i]);
+            const uint64_t start = (row + i) * w->cols + col;
+            if (n == 1 && w->positions && w->base.kind == UNIFORM) {
+                sums[8 * i] += uniform_dot(w, start, depth, x[0], &entries[i]);
+                continue;
+            }
+            entries[i] = build(w, start, depth, tile, entries[i]);
             for (int j = 0; j < n; j++) sums[8 * i + j] += dot(tile, x[j], depth);
         }
     }
