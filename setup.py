@@ -84,7 +84,7 @@ setup(
     extras_require={
         "demo": DEMO,
         "plot": PLOT,
-        "test": [*DEMO, *PLOT, "pytest", "hypothesis", "scipy"],
+        "test": [*DEMO, *PLOT, "pytest", "hypothesis", "scipy", "safetensors"],
         "notebooks": [*DEMO, *PLOT, "ipykernel", "nbclient"],
         "lint": ["ruff==0.17.8", "mypy==2.5.0"],
     },

@@ -74,6 +74,8 @@ def run(
     net = sides.narrowed(build, sample, values) if side == "narrower" else build(1)
     if side == "seeded":
         gs.convert(net, values, sample=sample)
+    elif name == "lenet5":  # tracked in full, it takes a stock net's steps in half the time
+        gs.convert(net, 1.0, sample=sample)
     net.initialize(mx.init.Xavier())
     net.collect_params(".*bias").setattr("wd_mult", 0)
     schedule = mx.lr_scheduler.CosineScheduler(steps, settings.rate, warmup_steps=steps // 50)

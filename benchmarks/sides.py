@@ -8,6 +8,8 @@ from typing import Any, Callable
 import numpy as np
 
 import gluon_seeded as gs
+from gluon_seeded.core import Matrix
+from gluon_seeded.core.edits import at_positions
 from gluon_seeded.recipe import taper
 
 from mxnet import autograd, gluon, nd
@@ -41,20 +43,26 @@ class Pruner:
     """Prunes the smallest weights of all layers, on a cubic from 10% to 60% of the run."""
 
     def __init__(self, net: gluon.Block, values: int, steps: int) -> None:
-        self._arrays = [p.data() for p in counted(net) if len(p.shape) > 1]
-        self._size = sum(array.size for array in self._arrays)
+        self._params = [p for p in counted(net) if len(p.shape) > 1]
+        self._size = sum(int(np.prod(p.shape)) for p in self._params)
         self._kept, self._steps = values - (count(net) - self._size), steps
-        self._masks: list[nd.NDArray] = []
+        self._masks: dict[gluon.Parameter, nd.NDArray] = {}
 
     def after(self, step: int) -> None:
-        for array, mask in zip(self._arrays, self._masks):
-            nd.elemwise_mul(array, mask, out=array)
+        for param, mask in self._masks.items():
+            nd.elemwise_mul(param.data(), mask, out=param.data())
         progress = (step / self._steps - 0.1) / 0.5
         if step % max(1, self._steps // 100) == 0 and 0 <= progress < 1.1:
             kept = self._kept + int((self._size - self._kept) * max(0, 1 - progress) ** 3)
-            sizes = [abs(array.asnumpy()) for array in self._arrays]
-            floor = np.partition(np.concatenate(sizes, axis=None), -kept)[-kept]
-            self._masks = [nd.array(size >= floor) for size in sizes]
+            arrays = [param.data().asnumpy() for param in self._params]
+            floor = np.partition(abs(np.concatenate(arrays, axis=None)), -kept)[-kept]
+            for param, array in zip(self._params, arrays):
+                if isinstance(param, gs.SeededWeight):
+                    param.restore(
+                        at_positions(Matrix.dense(array), np.flatnonzero(abs(array) >= floor))
+                    )
+                else:
+                    self._masks[param] = nd.array(abs(array) >= floor)
             self.after(0)
 
 
@@ -69,15 +77,16 @@ def train(
     tapered: bool = False,
     pruned_to: int | None = None,
     after_step: Callable[[int], object] = lambda step: None,
-    **more: Any,
 ) -> None:
     """Train on class numbers or distributions. `tapered` lends a dense net the recipe's taper."""
     net.hybridize(static_alloc=True)
     params = net.collect_params()
-    if recipe is None:
-        trainer = gluon.Trainer(params, optimizer, options)
+    if recipe is not None:
+        trainer = gs.Trainer(params, optimizer, options, recipe=recipe)
+    elif any(isinstance(param, gs.SeededWeight) for param in params.values()):
+        trainer = gs.Trainer(params, optimizer, options, selection=gs.Fixed())
     else:
-        trainer = gs.Trainer(params, optimizer, options, recipe=recipe, **more)
+        trainer = gluon.Trainer(params, optimizer, options)
     pruner = None
     for step, (x, y) in enumerate(batches, 1):
         if step == 1:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .codec import CheckpointError
 from .kernels import backend
+from .merging import merge
 from .reader import read
 from .recipe import Recipe
 from .selection import DropBack, Fixed, Regrow, Selection, Swap, Tracked
@@ -29,7 +30,7 @@ else:
     from . import nn, plot, rnn
     from .average import Average
     from .checkpoint import load_checkpoint, save_checkpoint
-    from .conversion import convert, set_budget, to_dense
+    from .conversion import base_only, convert, set_budget, to_dense
     from .recomputing import recompute
     from .report import summary
     from .trainer import Trainer
@@ -52,10 +53,12 @@ __all__ = [
     "Tracked",
     "Trainer",
     "backend",
+    "base_only",
     "convert",
     "copy_weights",
     "get_weight",
     "load_checkpoint",
+    "merge",
     "nn",
     "plot",
     "read",

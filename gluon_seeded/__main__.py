@@ -1,12 +1,11 @@
-"""`python -m gluon_seeded inspect FILE`, which works without MXNet."""
+"""`python -m gluon_seeded inspect` and `merge`, which work without MXNet."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 
-from . import reader
-from .codec import CheckpointError
+from . import merging, reader
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -14,10 +13,19 @@ def main(argv: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help="check a saved file, and list what it holds")
     inspect.add_argument("file", help="a checkpoint, a .params file or a trainer's states")
+    merge = commands.add_parser("merge", help="write a checkpoint out as a plain model")
+    merge.add_argument("file", help="a checkpoint")
+    merge.add_argument("out", help="the .params or .safetensors file to write")
+    for command in (inspect, merge):
+        command.add_argument("--base", help="a fine-tune's base, if it has moved")
+    args = parser.parse_args(argv)
     try:
-        print(reader.inspect(parser.parse_args(argv).file))
-    except CheckpointError as error:
-        sys.exit(f"CheckpointError: {error}")
+        if args.command == "merge":
+            merging.merge(args.file, args.out, base=args.base)
+        else:
+            print(reader.inspect(args.file, args.base))
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

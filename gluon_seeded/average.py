@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-import mxnet as mx
 from mxnet import gluon
 
 from . import kernels, values
-from ._mx import arrays, blocks, parameter
-from .core import Matrix, edits
+from ._mx import blocks, parameter
+from .core import Matrix, Seeded, edits
 from .interrupts import uninterrupted
 from .weight.waiting import Waiting
 
@@ -27,12 +26,13 @@ class Average:
     Ordinary Parameters are averaged too, BatchNorm's statistics among them.
 
     >>> import gluon_seeded as gs
+    >>> from mxnet import nd
     >>> net = gs.nn.Dense(10, in_units=500)
     >>> net.initialize()
     >>> average = Average(net, 0.99)
     >>> average.update()  # after each step
     >>> with average.applied():
-    ...     y = net(mx.nd.ones((1, 500)))
+    ...     y = net(nd.ones((1, 500)))
     """
 
     def __init__(self, net: gluon.Block, decay: float) -> None:
@@ -87,12 +87,7 @@ class Average:
                     param.showing(mean if mean.shape == now.shape else _blend(mean, now, 1))
                 )
             else:
-                undo.callback(_load, param, parameter.saved_values(param).asnumpy())
-                _load(param, mean.astype(param.dtype))
-
-
-def _load(param: gluon.Parameter, array: np.ndarray) -> None:
-    parameter.load_values(param, arrays.flavoured(arrays.from_numpy(array, mx.cpu())))
+                undo.enter_context(parameter.showing(param, mean))
 
 
 def _blend(mean: Matrix | None, now: Matrix, decay: float) -> Matrix:
@@ -104,10 +99,9 @@ def _blend(mean: Matrix | None, now: Matrix, decay: float) -> Matrix:
         )
     if mean is None or mean.base[:2] != now.base[:2]:  # other seeds have nothing in common
         return now._replace(delta=now.delta.copy())
-    # A base is linear in its scale, so that averages exactly.
-    base = now.base._replace(
-        scale=mean.base.scale + (1 - decay) * (now.base.scale - mean.base.scale)
-    )
+    base = now.base
+    if isinstance(base, Seeded) and isinstance(mean.base, Seeded):  # it is linear in its scale
+        base = base._replace(scale=mean.base.scale + (1 - decay) * (base.scale - mean.base.scale))
     if now.positions is None:
         mean = mean if mean.positions is None else edits.at_positions(mean, now.indices)
         return now._replace(base=base, delta=mean.delta + (1 - decay) * (now.delta - mean.delta))

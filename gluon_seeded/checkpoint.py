@@ -11,11 +11,12 @@ from mxnet import gluon
 
 from . import values
 from ._mx import blocks, graph
-from .codec import CheckpointError, container, record
+from .codec import CheckpointError, bases, container, record
 from .codec.errors import require
 from .core import Matrix
 from .interrupts import uninterrupted
 from .trainer import Trainer, saving, state_of
+from .weight import SeededWeight
 from .weight.settings import warn_of_other_budget
 from .weight.waiting import Waiting
 
@@ -42,6 +43,7 @@ def save_checkpoint(
         raise ValueError(f"bits must be a whole number from 2 to 8, not {bits!r}")
     if bits is not None and dtype != np.float32:
         raise ValueError(f"Give bits ({bits}) or dtype ({dtype}), not both")
+    bases.refuse_overwriting(path)
     graph.settle()
     stored = container.Arrays()
     named = blocks.named_parameters(net)
@@ -53,7 +55,16 @@ def save_checkpoint(
     if trainer is not None:
         content["trainer"] = saving.describe(state_of(trainer), stored)
     is_new = bits or any("waiting" in item for item in items.values())
-    container.write(path, content, stored, 2 if is_new else saving.version(content))
+    version = 2 if is_new else saving.version(content)
+    if tensors := [tensor for param in items if (tensor := bases.tensor_of(_matrix(param)))]:
+        names = {name: getattr(param, "base_name", [None]) for name, param in named.items()}
+        known = {name: pair for name, pair in names.items() if pair[0] is not None}
+        version, content["base"] = 3, {"path": tensors[0].file.origin, "names": known}
+    container.write(path, content, stored, version)
+
+
+def _matrix(param: gluon.Parameter) -> Matrix | None:
+    return param.slice.matrix if isinstance(param, SeededWeight) and param.is_ready else None
 
 
 def _item(
@@ -71,17 +82,29 @@ def _item(
 
 
 def load_checkpoint(
-    path: container.PathLike, net: gluon.Block, trainer: Trainer | None = None
+    path: container.PathLike,
+    net: gluon.Block,
+    trainer: Trainer | None = None,
+    *,
+    base: container.PathLike | None = None,
 ) -> None:
     """Load a net, and its trainer if given. The net need not be initialized.
 
     The file's seeds, budgets and positions replace the net's own. Any file that cannot be loaded
     raises `CheckpointError`, and leaves the net and the trainer as they were.
+
+    A fine-tune loads only onto the base that it was made on. If the net is on none, that is opened
+    where it was, or beside the checkpoint, or at `base`.
     """
     _check_arguments(net, trainer)
     with container.reading(path) as (content, stored):
         require("net" in content, "it holds only a trainer's state; use trainer.load_states")
-        incoming = _checked_values(blocks.named_parameters(net), content["net"], stored)
+        incoming = _checked_values(
+            blocks.named_parameters(net),
+            content["net"],
+            stored,
+            bases.Finder.for_file(path, content, base),
+        )
         restore_trainer = trainer and saving.prepare(
             state_of(trainer), content.get("trainer"), stored, incoming
         )
@@ -107,7 +130,10 @@ def _check_arguments(net: Any, trainer: Any) -> None:
 
 
 def _checked_values(
-    named: dict[str, gluon.Parameter], saved: dict[str, Any], stored: container.Arrays
+    named: dict[str, gluon.Parameter],
+    saved: dict[str, Any],
+    stored: container.Arrays,
+    finder: bases.Finder,
 ) -> dict[gluon.Parameter, values.Value]:
     other = "it is for another architecture"
     for name in named:
@@ -121,17 +147,18 @@ def _checked_values(
             require(saved[name] == items[param], f"{other}: '{name}' is shared only in the net")
             continue
         try:
-            incoming[param] = values.checked(param, _value(saved[name], stored), "the file")
+            value = _value(saved[name], stored, bases.Own(_matrix(param), finder))
+            incoming[param] = values.checked(param, value, "the file")
         except ValueError as error:
             raise CheckpointError(f"'{name}': {error}") from None
         items[param] = saved[name]
     return incoming
 
 
-def _value(item: dict[str, Any], stored: container.Arrays) -> values.Value:
+def _value(item: dict[str, Any], stored: container.Arrays, find: record.Find) -> values.Value:
     ((kind, content),) = item.items()
     if kind == "waiting":
         return Waiting.parse(content)
     require(kind in ("seeded", "dense"), f"it is of an unknown kind, {kind!r}")
     array = stored.get(content)
-    return array if kind == "dense" else record.decode(array.reshape(-1).view(np.uint8).data)
+    return array if kind == "dense" else record.decode(array.reshape(-1).view(np.uint8).data, find)

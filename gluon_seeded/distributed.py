@@ -147,7 +147,7 @@ class Cluster:
             message = (weight.seed or 0).to_bytes(8, "little")
         message = self.broadcast(message)
         if len(message) > 8:
-            weight.restore(record.decode(message))
+            weight.restore(record.decode(message, weight.base_finder()))
         else:
             weight.seed = int.from_bytes(message, "little")
 

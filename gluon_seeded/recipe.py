@@ -55,7 +55,13 @@ class Recipe:
 
 
 def boost(
-    recipe: Recipe, step: int, stride: float | np.ndarray, count: int, rows: int, size: int
+    recipe: Recipe,
+    step: int,
+    stride: float | np.ndarray,
+    count: int,
+    rows: int,
+    size: int,
+    is_pretrained: bool = False,
 ) -> float | np.ndarray:
     """The factor for the updates of a weight's `count` entries, each `stride` long without it.
 
@@ -69,11 +75,8 @@ def boost(
     length = 0.05 if total is None else min(max(5 / math.sqrt(total), 0.05), 0.1)
     room = length / math.sqrt(max(1, count / rows)) / (stride + 1e-20)
     ramp = min(1, step / (100 if total is None else min(100, total / 5)))
-    factor = (
-        room.clip(1, size / count)
-        if isinstance(room, np.ndarray)
-        else min(max(room, 1), size / count)
-    )
+    most = math.sqrt(size / count) if is_pretrained else size / count
+    factor = room.clip(1, most) if isinstance(room, np.ndarray) else min(max(room, 1), most)
     return factor if ramp == 1 else factor**ramp
 
 

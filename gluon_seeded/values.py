@@ -10,7 +10,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon
 
-from ._mx import arrays, blocks, graph, parameter
+from ._mx import blocks, graph, parameter
 from .core import Matrix
 from .core.matrix import fits
 from .interrupts import uninterrupted
@@ -65,9 +65,7 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
         elif isinstance(value, Matrix):
             param.restore(value, where)
         else:
-            parameter.load_values(
-                param, arrays.flavoured(arrays.from_numpy(value, mx.cpu())), where
-            )
+            parameter.load_array(param, value, where)
 
 
 def copy_weights(source: gluon.Block, target: gluon.Block) -> None:

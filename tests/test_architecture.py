@@ -21,7 +21,7 @@ LAYERS = [
     "interrupts kernels",
     "core",
     "selection codec",
-    "reader recipe __main__",
+    "reader merging recipe __main__",
     "_mx",
     "weight",
     "ops",

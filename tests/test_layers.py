@@ -298,3 +298,22 @@ def test_every_stock_name_and_argument_is_there():
                 )
     assert gs.nn.BatchNorm is gluon.nn.BatchNorm
     assert gs.rnn.BidirectionalCell is gluon.rnn.BidirectionalCell
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "arguments"),
+    [
+        ("MaxPool2D", (3, 5, 9, 8), ()),
+        ("MaxPool2D", (2, 9, 7, 11), (3, 2, 1)),
+        ("MaxPool1D", (1, 3, 20), (4, 1, 2)),
+        ("MaxPool3D", (2, 4, 4, 5, 6), ((1, 2, 3),)),
+    ],
+)
+def test_a_converted_nets_max_pooling(loops, name, shape, arguments, monkeypatch):
+    monkeypatch.setattr(gs.ops.pooling, "_WORTHWHILE", 0)
+    net, stock = gluon.nn.Sequential(), getattr(gluon.nn, name)(*arguments)
+    net.add(gluon.nn.Conv1D(2, 2, in_channels=9), getattr(gluon.nn, name)(*arguments))
+    gs.convert(net, 0.5).initialize()
+    assert net[1]._is_redirected and not gs.to_dense(net)[1]._is_redirected
+    assert_twins(net[1], stock, noise(*shape) - 1)
+    assert_twins(net[1], stock, noise(*shape).round())  # ties

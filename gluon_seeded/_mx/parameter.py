@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -87,6 +89,26 @@ def place(param: gluon.Parameter, ctx: mx.Context) -> tuple[list[nd.NDArray], in
 def load_values(param: gluon.Parameter, values: nd.NDArray, ctx: Any = None) -> None:
     """Give a Parameter values, whether or not it is initialized."""
     param._load_init(values, ctx)
+
+
+def load_array(param: gluon.Parameter, values: np.ndarray, ctx: Any = None) -> None:
+    """`load_values`, from NumPy and in the Parameter's own type."""
+    for old in param._data or []:
+        if old.stype == "default" and old.ndim > 2 and arrays.is_host(old.ctx):
+            arrays.writable(old)  # prediction reorders a filter, and some then refuse writes
+    array = arrays.from_numpy(values.astype(param.dtype, copy=False), mx.cpu())
+    load_values(param, arrays.flavoured(array), ctx)
+
+
+@contextlib.contextmanager
+def showing(param: gluon.Parameter, values: np.ndarray) -> Iterator[None]:
+    """Have an ordinary Parameter hold other values for a while."""
+    own = saved_values(param).asnumpy()
+    load_array(param, values)
+    try:
+        yield
+    finally:
+        load_array(param, own)
 
 
 def saved_values(param: gluon.Parameter) -> nd.NDArray:

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 from mxnet.gluon import Block, ParameterDict
 
+from ..codec import bases
 from ..interrupts import uninterrupted
 from . import blocks
 from .layers import persists
@@ -60,6 +61,14 @@ def load_parameters(stock: Any, net: Block, *args: Any, **kwargs: Any) -> Any:
     saved.update({name: param for name, param in net.collect_params().items() if persists(param)})
     with _shadowing([net], "collect_params", lambda _: saved):
         return _loading(params, stock)(net, *args, **kwargs)
+
+
+@wraps(Block)
+def save_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    """The stock method would empty a base before it wrote records that need it."""
+    if blocks.is_seeded(net):
+        bases.refuse_overwriting(filename)
+    return stock(net, filename, *args, **kwargs)
 
 
 @contextlib.contextmanager

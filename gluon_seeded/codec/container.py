@@ -19,7 +19,7 @@ import numpy as np
 from .errors import CheckpointError, require, require_version
 
 MAGIC = b"\x89GSEED\r\n"
-VERSION = 2
+VERSION = 3
 _HEAD = struct.Struct("<8sIIQ")
 _DTYPES = ("<f2", "<f4", "<f8", "|i1", "|u1", "<u2", "<i4", "<i8", "|b1")
 
@@ -52,7 +52,7 @@ def write(
     header = json.dumps({**content, "arrays": table}, separators=(",", ":")).encode()
     length = _HEAD.size + len(header) + sum(array.nbytes for array in arrays) + 4
     checksum = 0
-    with _replacing(Path(os.path.realpath(path))) as file:
+    with replacing(path) as file:
         parts: list[Any] = [_HEAD.pack(MAGIC, version, len(header), length), header]
         for part in parts + [array.ravel() for array in arrays]:
             file.write(part)
@@ -61,7 +61,9 @@ def write(
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(target: PathLike) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `target` once it is whole."""
+    path = Path(os.path.realpath(target))
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
         with open(temporary, "xb") as file:

@@ -2,6 +2,7 @@
 
 from .budget import set_budget
 from .convert import convert
+from .pretrained import base_only
 from .to_dense import to_dense
 
-__all__ = ["convert", "set_budget", "to_dense"]
+__all__ = ["base_only", "convert", "set_budget", "to_dense"]

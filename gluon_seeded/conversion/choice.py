@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +26,26 @@ class Choice(NamedTuple):
     """Why each other one stays."""
 
 
-def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Choice:
+def named(net: Block, items: Any, argument: str) -> set[Block | Parameter]:
+    """The blocks and Parameters that an argument such as `exclude` names."""
     everything = dict(blocks.walk(net))
-    excluded = {
-        found
-        for item in ([exclude] if isinstance(exclude, (str, Block, Parameter, type)) else exclude)
-        for found in _excluded(net, everything, item)
+    items = [items] if isinstance(items, (str, Block, Parameter, type)) else items
+    return {found for item in items for found in _named(net, everything, item, argument)}
+
+
+def parameters_named(net: Block, items: Any, argument: str) -> set[Parameter]:
+    found = named(net, items, argument)
+    return {
+        p for item in found for p in (item.params.values() if isinstance(item, Block) else [item])
     }
+
+
+def choose(
+    net: Block, exclude: Any, custom: bool, discard_weights: bool, loaded: Collection[Parameter]
+) -> Choice:
+    """`loaded` Parameters will have a base, so their initializers do not matter."""
+    everything = dict(blocks.walk(net))
+    excluded = named(net, exclude, "exclude")
     owned = {
         p for b in everything.values() for p in b.params.values() if not blocks.is_borrowed(b, p)
     }
@@ -40,7 +53,7 @@ def choose(net: Block, exclude: Any, custom: bool, discard_weights: bool) -> Cho
     groups: list[tuple[str, dict[Parameter, str]]] = []  # each is seeded whole, or not at all
     reasons: dict[Parameter, str] = {}
     for path, block in _distinct(everything):
-        for group, reason in _groups(block, custom, discard_weights):
+        for group, reason in _groups(block, custom, discard_weights, loaded):
             if block in excluded or excluded >= set(group):
                 reason = "excluded"
             elif excluded & set(group):
@@ -74,7 +87,9 @@ def _distinct(everything: dict[str, Block]) -> list[tuple[str, Block]]:
     return [(path, block) for block, path in first.items()]
 
 
-def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Block | Parameter]:
+def _named(
+    net: Block, everything: dict[str, Block], item: Any, argument: str
+) -> list[Block | Parameter]:
     matches = [
         block
         for path, block in everything.items()
@@ -82,20 +97,20 @@ def _excluded(net: Block, everything: dict[str, Block], item: Any) -> list[Block
             isinstance(block, item) if isinstance(item, type) else item in (path, block, block.name)
         )
     ]
-    named = [
+    pairs = [
         *blocks.named_parameters(net).items(),
         *((n, p) for p, n in blocks.first_names(net).items()),
     ]
-    params = [param for name, param in named if item in (name, param, param.name)]
+    params = [param for name, param in pairs if item in (name, param, param.name)]
     if not matches and not params and not isinstance(item, type):
         raise ValueError(
-            f"convert: exclude names {item!r}, which is no block or Parameter of this net"
+            f"convert: {argument} names {item!r}, which is no block or Parameter of this net"
         )
     return params + [inner for block in matches for _, inner in blocks.walk(block)]
 
 
 def _groups(
-    block: Block, custom: bool, discard_weights: bool
+    block: Block, custom: bool, discard_weights: bool, loaded: Collection[Parameter]
 ) -> Iterator[tuple[dict[Parameter, str], str | None]]:
     """A block's ordinary Parameters with their names, in groups, each with any obstacle."""
     # A modifier cell shows its base cell's Parameters as its own.
@@ -110,7 +125,7 @@ def _groups(
     )
     if twin_of(type(block)) and not isinstance(block, SeededLayer):
         group = {p: part for p, part in _layer_parts(block).items() if p in ordinary}
-        faults = [_fault(param, is_bias(part)) for param, part in group.items()]
+        faults = [_fault(param, is_bias(part) or param in loaded) for param, part in group.items()]
         twin = twin_of(type(block))
         if (
             twin
@@ -127,7 +142,7 @@ def _groups(
         elif isinstance(block, gluon.SymbolBlock):
             yield {param: name}, "a SymbolBlock cannot be seeded"
         else:
-            yield {param: name}, _fault(param, False) or (None if custom else hint)
+            yield {param: name}, _fault(param, param in loaded) or (None if custom else hint)
 
 
 def _layer_parts(layer: Block) -> dict[Parameter, str]:
@@ -139,11 +154,11 @@ def _layer_parts(layer: Block) -> dict[Parameter, str]:
     }
 
 
-def _fault(param: Parameter, is_full: bool) -> str | None:
+def _fault(param: Parameter, needs_no_seed: bool) -> str | None:
     if np.dtype(param.dtype) != "float32":
         return f"it is {np.dtype(param.dtype)}, and seeded weights are float32"
     if parameter.is_sparse(param):
         return "it has sparse storage"
-    if param.init and not is_full and not initializers.is_computable(param.init):
+    if param.init and not needs_no_seed and not initializers.is_computable(param.init):
         return f"its {type(mx.init.create(param.init)).__name__} initializer cannot be seeded"
     return None

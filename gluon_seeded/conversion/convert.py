@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Callable
 
 import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks, layout, parameter
+from .._mx import blocks, parameter, pooling
+from ..codec.container import PathLike
 from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
 from ..nn.layer import TWINS, is_bias, stand_in
 from ..weight import SeededWeight, pool
 from ..weight.settings import Settings, check_budget, check_seed
 from . import custom as own_code
+from . import pretrained
 from .budget import first_budgets, plan
-from .choice import Choice, choose
+from .choice import Choice, choose, parameters_named
 
 
 def convert(
@@ -30,6 +33,10 @@ def convert(
     exclude: Iterable[str | Block | Parameter | type] = (),
     discard_weights: bool = False,
     custom: bool = False,
+    base: PathLike | bool | None = None,
+    new: Iterable[str | Block | Parameter | type] = (),
+    transposed: Iterable[str | Block | Parameter | type] = (),
+    rename: Mapping[str, str] | Callable[[str], str] | None = None,
 ) -> Block:
     """Turn a net's stock layers into seeded ones, in place, and return it. Initialize it next.
 
@@ -45,6 +52,11 @@ def convert(
         discard_weights: Convert even layers that are already initialized or loaded.
         custom: Also seed subclasses of stock layers, and the weight matrices of your own Blocks.
             Those are built for each forward pass, and released until backward.
+        base: Pretrained values to train from, in place of seeded ones: the path of a `.params` or
+            safetensors file, or True for the net's own. It then needs no `initialize`.
+        new: Blocks and Parameters, named as in `exclude`, that the base lacks. They are seeded.
+        transposed: Those whose matrices the base holds transposed.
+        rename: From a Parameter's structural name ("features.0.weight") to its name in the base.
 
     What was left alone, and why, is shown by `gs.summary(net)`. If that includes a weight matrix
     that was not excluded, there is a warning too.
@@ -64,7 +76,19 @@ def convert(
             "convert leaves seeded weights as they are; gs.set_budget changes their budget",
             stacklevel=2,
         )
-    choice = choose(net, exclude, custom, discard_weights)
+    fresh, turned = (
+        parameters_named(net, new, "new"),
+        parameters_named(net, transposed, "transposed"),
+    )
+    has_base = base is not None and base is not False
+    if not has_base and (fresh or turned or rename):
+        raise ValueError("convert: new, transposed and rename describe a base, and there is none")
+    if has_base and blocks.is_seeded(net):
+        raise ValueError("convert: a base needs a net of stock layers, and this one is seeded")
+    loaded = set(blocks.first_names(net)) - fresh if has_base else set()
+    discard_weights = discard_weights or has_base
+    choice = choose(net, exclude, custom, discard_weights, loaded)
+    matches = pretrained.match(net, base, rename, turned, fresh, choice.parts) if has_base else {}
 
     # Everything that can fail comes before the net is changed.
     weights, biases = {}, []
@@ -72,28 +96,38 @@ def convert(
         if parameter.is_initialized(param) and not discard_weights:
             raise ValueError(
                 f"convert: {param.name} already has values, and a seeded layer starts from its "
-                "seed. Convert before initializing, or pass discard_weights=True."
+                "seed. To train from them, pass base=True. Else convert before initializing, or "
+                "pass discard_weights=True."
             )
         own = None if seed is None else derive_seed(derive_seed(seed, path), part)
         layer = choice.layers.get(path)
         elastic = layer is not None and own_code.seeded_class(layer.__class__).is_elastic(layer)
         weights[param] = stand_in(param, Settings(0, own, elastic=elastic))
         biases += [weights[param]] * (is_bias(part) and len(param.shape) == 1)
+        if param in matches:
+            weights[param].complete_shape(matches[param].shape)
     if sample is not None:
         _settle_shapes(net, choice.layers, weights, sample)
     if budget and weights:
-        matrices = [weight for weight in weights.values() if weight not in biases]
+        # What the user froze on a base needs no deltas.
+        frozen = [weights[p] for p in weights if p in matches and p.grad_req == "null"]
+        matrices = [weight for weight in weights.values() if weight not in biases + frozen]
+        biases = [bias for bias in biases if bias not in frozen]
         sizes = [max(bias.shape[0], 0) for bias in biases]
         plan(matrices, budget, first_budgets("convert", budget, matrices, list(zip(sizes, sizes))))
         plan(biases, 1.0, None)
 
-    _replace(net, choice, weights)
+    firsts = {p: pretrained.first_values(weights.get(p), found) for p, found in matches.items()}
+
+    _replace(
+        net, choice, weights, has_base and partial(pretrained.load, net, weights, matches, firsts)
+    )
     _report(net, choice.reasons)
     return net
 
 
 @uninterrupted
-def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight]) -> None:
+def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight], load: Any) -> None:
     for _, block in blocks.walk(net):
         is_own = type(block) not in TWINS and not isinstance(block, gluon.rnn.ModifierCell)
         if is_own and not weights.keys().isdisjoint(block.params.values()):
@@ -107,7 +141,9 @@ def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight])
         param.__class__ = parameter.Replaced  # so may a block outside the net
     pool.unite(weights.values())
     blocks.deactivate(net)
-    layout.note_pooled(net)
+    pooling.mark(net)
+    if load:
+        load()
 
 
 def _report(net: Block, reasons: dict[Parameter, str]) -> None:

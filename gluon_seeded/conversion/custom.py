@@ -48,8 +48,10 @@ def release_weights(block: Block) -> None:
     )  # `recompute` may be there
 
 
-def keep_weights(block: Block) -> None:
-    if getattr(vars(block).get("forward"), "func", None) is _forward:
+def restore_forward(block: Block) -> None:
+    """Undo `release_weights` and `gs.recompute`."""
+    function = getattr(vars(block).get("forward"), "func", None)
+    if getattr(function, "__module__", "").startswith("gluon_seeded."):
         del vars(block)["forward"]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter
 
-from .._mx import arrays, blocks, parameter
+from .._mx import arrays, blocks, parameter, pooling
 from ..nn import Buffer, VariationalDense
 from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
@@ -32,9 +32,10 @@ def to_dense(net: Block) -> Block:
                 blocks.remove_parameter(block, name)
         if isinstance(block, SeededLayer):
             block.__class__ = custom.dense_class(type(block))
-        custom.keep_weights(block)
+        custom.restore_forward(block)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
+    pooling.mark(twin)
     return twin
 
 

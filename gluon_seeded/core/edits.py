@@ -11,6 +11,7 @@ from .. import kernels
 from ..kernels.generator import derive_seed, scatter
 from .base import Seeded
 from .matrix import Matrix
+from .stored import Stored
 
 _ROUNDING = 2.0**-21  # what a few float32 operations may do to a value that nobody meant to change
 
@@ -54,6 +55,7 @@ def without_least(
 
 def with_scaled_base(w: Matrix, factor: float) -> Matrix:
     """A multiple of the base. The tracked positions keep their values."""
+    assert isinstance(w.base, Seeded)
     scaled = w._replace(base=w.base._replace(scale=float(np.float32(w.base.scale * factor))))
     return scaled._replace(
         delta=w.delta + (kernels.tracked_values(w) - kernels.tracked_values(scaled))
@@ -62,6 +64,8 @@ def with_scaled_base(w: Matrix, factor: float) -> Matrix:
 
 def with_rows(w: Matrix, rows: int) -> Matrix:
     """More rows, with no entries. The old ones keep their positions, and so their values."""
+    if isinstance(w.base, Stored) and w.base.is_turned:
+        raise ValueError("A table whose base is transposed cannot be given more rows")
     taller = w._replace(shape=(rows, *w.shape[1:]))
     return taller._replace(positions=w.indices.astype(taller.position_dtype))
 
@@ -85,8 +89,10 @@ def describing(w: Matrix, values: np.ndarray) -> Matrix:
     return best
 
 
-def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Seeded]:
+def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Seeded | Stored]:
     yield w.base
+    if not isinstance(w.base, Seeded):
+        return
     # Most positions are untracked, so the median of a sample finds what they have in common.
     sample = scatter(0, min(len(flat), 999), len(flat))
     unit = np.empty(len(sample), np.float32)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..kernels import position_dtype
 from .base import Seeded
+from .stored import Stored
 
 MAX_ARRAY = 2**31 - 1
 """The most elements that an NDArray holds: the limit for a row, and for a budget."""
@@ -19,7 +20,7 @@ MAX_SIZE = 2**48
 class Matrix(NamedTuple):
     """A base plus a few deltas, which is never built. Its rows are the first axis of `shape`."""
 
-    base: Seeded
+    base: Seeded | Stored
     shape: tuple[int, ...]
     positions: np.ndarray | None
     """Sorted flat positions of the deltas, or None when every position has one."""

@@ -7,10 +7,11 @@ import os
 import warnings
 from collections.abc import Collection, Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from . import reference
+from . import paging, reference
 from .interface import TILE, Base, Weight, position_dtype, spans
 
 __all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
@@ -74,21 +75,37 @@ def _buffer(out: np.ndarray | None, *shape: int) -> np.ndarray:
 def rows(w: Weight, span: slice, out: np.ndarray | None = None) -> np.ndarray:
     """W[span]"""
     out = _buffer(out, span.stop - span.start, w.cols)
-    _active.fill(w, span.start * w.cols, out.reshape(-1))
+    if not paging.is_paged(w):
+        _active.fill(w, span.start * w.cols, out.reshape(-1))
+        return out
+    for page, part in paging.pages(w, span):
+        _active.fill(
+            part, 0, out.reshape(-1, w.cols)[page.start - span.start :][: part.rows].reshape(-1)
+        )
     return out
 
 
 def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """W[ids]"""
     out = _buffer(out, len(ids), w.cols)
-    _active.take_rows(w, ids, out)
+    if not paging.is_paged(w):
+        _active.take_rows(w, ids, out)
+        return out
+    # Rows that are near each other are read together.
+    order, gap = np.argsort(ids), np.inf if w.base.turned else TILE // 16 / w.cols  # type: ignore[attr-defined]
+    wanted = ids[order]
+    is_far = (np.diff(wanted) > max(gap, 1)) | (np.diff(wanted * w.cols // paging.PAGE) > 0)
+    for run in np.split(order, np.flatnonzero(is_far) + 1) if len(ids) else []:
+        first, last = int(ids[run[0]]), int(ids[run[-1]])
+        out[run] = rows(w, slice(first, last + 1))[ids[run] - first]
     return out
 
 
 def tracked_values(w: Weight, out: np.ndarray | None = None) -> np.ndarray:
     """W.flat[positions]"""
     out = _buffer(out, len(w.delta))
-    _active.tracked_values(w, out)
+    if len(out):
+        _active.tracked_values(paging.entries(w) if paging.is_paged(w) else w, out)
     return out
 
 
@@ -96,7 +113,7 @@ def commit(
     w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
 ) -> None:
     """Store an optimizer's update of `tracked_values` in the deltas; see `reference.commit`."""
-    _active.commit(w, updated, ages, gains, keep)
+    _active.commit(paging.entries(w) if paging.is_paged(w) else w, updated, ages, gains, keep)
 
 
 def vector(w: Weight) -> np.ndarray:
@@ -150,14 +167,42 @@ def matmul(
     taps: int = 0,
 ) -> None:
     """out = W @ x, or W.T @ x; see `reference.in_bands`."""
-    product = _active.sparse_matmul if is_sparse(w) else _active.matmul
-    product(w, x, out, groups, transposed, bias, relu, taps)
+    if not paging.is_paged(w):
+        product = _active.sparse_matmul if is_sparse(w) else _active.matmul
+        product(w, x, out, groups, transposed, bias, relu, taps)
+        return
+    if w.base.turned:  # type: ignore[attr-defined]
+        w, transposed = paging.turned(w), not transposed
+    if groups > 1 or w.rows * w.cols <= paging.PAGE:
+        _active.matmul(
+            paging.part(w, slice(0, w.rows)), x, out, groups, transposed, bias, relu, taps
+        )
+        return
+    spare = np.empty_like(out) if transposed and not taps else out
+    for page, part in paging.pages(w, slice(0, w.rows)):
+        if not transposed:
+            _active.matmul(
+                part, x, out[page], 1, False, None if bias is None else bias[page], relu, 0
+            )
+        elif taps or not page.start:
+            _active.matmul(part, x[page], out, 1, True, bias, False, taps)
+        else:
+            _active.matmul(part, x[page], spare, 1, True, None, False, 0)
+            out += spare
+    if transposed and relu:
+        np.maximum(out, 0, out=out)
+
+
+def _bare(w: Weight) -> Any:
+    """For a gradient, which does not depend on the base."""
+    return paging.Part((0, 0, 0), w.rows, w.cols, w.positions, w.delta) if paging.is_paged(w) else w
 
 
 def sampled(
     targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int = 1
 ) -> None:
     """out += (dy @ x.T).flat[w.positions], for one or two (w, out) of the same shape"""
+    targets = [(_bare(w), out) for w, out in targets]
     for w, out in targets:
         if w.positions is None:
             _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
@@ -175,7 +220,7 @@ def outer(
     add: bool = True,
 ) -> None:
     """out += (dy @ x.T)[start : start + len(out)], or ="""
-    _active.outer(w, dy, x, start, out, groups, add)
+    _active.outer(_bare(w), dy, x, start, out, groups, add)
 
 
 def depthwise(
@@ -199,6 +244,17 @@ def depthwise_backward(
     return slopes
 
 
+def max_pool(table: np.ndarray, x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Fill `out`, and return each place's winning tap; see `reference.max_pool`."""
+    winners = np.empty(out.shape, np.uint8)
+    _active.max_pool(table, x, out, winners)
+    return winners
+
+
+def unpool(table: np.ndarray, winners: np.ndarray, dy: np.ndarray, dx: np.ndarray) -> None:
+    _active.unpool(table, winners, dy, dx)
+
+
 def lstm(*arrays: np.ndarray) -> None:
     """One step of an LSTM's gates; see `reference.lstm`."""
     _active.lstm(*arrays)
@@ -206,6 +262,11 @@ def lstm(*arrays: np.ndarray) -> None:
 
 def lstm_backward(*arrays: np.ndarray) -> None:
     _active.lstm_backward(*arrays)
+
+
+def read(descriptor: int, offset: int, out: np.ndarray) -> bool:
+    """Fill a vector of bytes from a file, and say whether there were that many."""
+    return _active.read_file(descriptor, offset, out)
 
 
 def transpose(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

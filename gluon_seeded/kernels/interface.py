@@ -25,6 +25,17 @@ class Base(Protocol):
         """Write the values at a vector of flat positions to `out`."""
 
 
+class Paged(Base, Protocol):
+    """A base that is slow to reach, so that the kernels are given it a block at a time."""
+
+    @property
+    def turned(self) -> Paged | None:
+        """The base of the weight's transpose, if that is the one whose rows are consecutive."""
+
+    def block(self, start: int, count: int) -> Base:
+        """So many values from a flat position on, in memory."""
+
+
 class Weight(Protocol):
     """What the kernels read of a `core.Matrix`."""
 

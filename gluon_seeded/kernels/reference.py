@@ -8,6 +8,7 @@ block g meets features `g * cols` to `(g + 1) * cols` of the input.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
 
@@ -248,6 +249,24 @@ def depthwise_backward(
         dx[...] = total[:, :, :-1]
 
 
+def max_pool(table: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndarray) -> None:
+    """out[n, p] = the largest x[n, table[p, t]], and winners[n, p] = the first such t"""
+    padded = np.pad(x, ((0, 0), (0, 1)), constant_values=-np.inf)
+    out[...], winners[...] = padded.take(table[:, 0], 1), 0
+    for tap in range(1, table.shape[1]):
+        values = padded.take(table[:, tap], 1)
+        winners[(values > out) | np.isnan(values)] = tap
+        np.maximum(out, values, out=out)
+
+
+def unpool(table: np.ndarray, winners: np.ndarray, dy: np.ndarray, dx: np.ndarray) -> None:
+    """dx = the gradient of `max_pool`'s input"""
+    total = np.zeros((len(dx), dx.shape[1] + 1), np.float32)
+    for tap, pixels in enumerate(table.T):
+        total[:, pixels] += np.where(winners == tap, dy, 0)
+    dx[...] = total[:, :-1]
+
+
 def sigmoid(values: np.ndarray) -> None:
     """In place. Unlike the form with `exp`, it cannot overflow."""
     values *= 0.5
@@ -290,6 +309,19 @@ def lstm_backward(
     d_memory *= keep
     out[0], out[1] = entered * candidate * (1 - enter), d_memory * old * (1 - keep)
     out[2], out[3] = entered * (1 - candidate * candidate), through * squashed * (1 - leave)
+
+
+def read_file(descriptor: int, offset: int, out: np.ndarray) -> bool:
+    """Fill a vector of bytes from a file, and say whether there were that many."""
+    for span in spans(0, len(out), 4 * TILE):
+        try:
+            data = os.pread(descriptor, span.stop - span.start, offset + span.start)
+        except OSError:
+            return False
+        if len(data) < span.stop - span.start:
+            return False
+        out[span] = np.frombuffer(data, np.uint8)
+    return True
 
 
 def tiles(w: Weight, start: int, stop: int, groups: int) -> Iterator[tuple[slice, slice]]:

@@ -7,15 +7,12 @@ import numpy as np
 from mxnet import gluon, nd
 
 from .. import ops
-from .._mx import arrays, deconvolution, layers
+from .._mx import arrays, deconvolution, layers, pooling
 from ..weight import SeededWeight
 from .layer import SeededLayer, on_weights
 
 
 class _Convolution(SeededLayer):
-    is_pooled = False
-    """Whether `convert` saw a pooling layer after it."""
-
     @on_weights(inputs=1)
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
@@ -47,16 +44,8 @@ class _Convolution(SeededLayer):
             bias.complete_shape((filters,))
 
         relu = layers.is_unwatched_relu(self.act)
-        y = ops.convolution(
-            image,
-            weight.slice,
-            bias and bias.slice,
-            window,
-            space,
-            transposed,
-            relu,
-            self.is_pooled,
-        )
+        shift = bias and bias.slice
+        y = ops.convolution(image, weight.slice, shift, window, space, transposed, relu)
         if window.channels_last:
             y = y.transpose((0, *range(2, ndim), 1))
         return arrays.flavoured(y) if relu else self._activate(y)
@@ -108,3 +97,4 @@ def _deconvolution(data: nd.NDArray, weight: SeededWeight, **options: Any) -> nd
 
 
 deconvolution.redirect(_deconvolution)
+pooling.redirect(ops.max_pool)

@@ -7,6 +7,7 @@ from .cells import Elman, Gru, Lstm
 from .convolution import convolution
 from .dense import dense
 from .embedding import embedding
+from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
 from .variational import kl_divergence, variance
 from .window import Window
@@ -21,6 +22,7 @@ __all__ = [
     "dense",
     "embedding",
     "kl_divergence",
+    "max_pool",
     "recurrence",
     "unstack",
     "variance",

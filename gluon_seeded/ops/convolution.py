@@ -11,15 +11,13 @@ import mxnet as mx
 from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph, layout
+from .._mx import arrays, graph
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
-from .window import Shape, Unfolding, Window, pixel_table, unfolding
-
-_TABLE = 1 << 20  # the most taps of all places that a depthwise loop lists
+from .window import TABLE, Shape, Unfolding, Window, pixel_table, unfolding
 
 
 def convolution(
@@ -30,17 +28,13 @@ def convolution(
     space: Shape,
     transposed: bool,
     relu: bool = False,
-    pooled: bool = False,
 ) -> nd.NDArray:
-    """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's.
-
-    `pooled` says that a stock pooling layer is next.
-    """
+    """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's."""
     call = Call(x.ctx, weight, bias)
     w, inputs, taps = call.matrices[0], call.input(x), math.prod(window.kernel)
     y = call.output(len(inputs), window.groups * w.cols // taps if transposed else w.rows, *space)
     is_depthwise = w.rows == window.groups > 1 and w.cols == taps and arrays.is_host(call.ctx)
-    kind = _Depthwise if is_depthwise and math.prod(space) * taps <= _TABLE else _Plain
+    kind = _Depthwise if is_depthwise and math.prod(space) * taps <= TABLE else _Plain
     layer = (_Transposed if transposed else kind)(call.ctx, window)
     layer.forward(w, inputs, None if bias is None else kernels.vector(call.matrices[1]), relu, y)
     gate = y if relu else None
@@ -50,8 +44,6 @@ def convolution(
         source = layer.backward(matrices[0], dy, dxs[0])
         return [source] if bias is None else [source, Whole(np.einsum("ncp->c", _planes(dy)))]
 
-    if pooled and arrays.is_host(call.ctx):
-        call.convert_output(layout.blocked)
     return call.finish(backward)
 
 

@@ -12,6 +12,7 @@ from .. import kernels
 from .._mx import graph
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
+from ..kernels.paging import is_paged
 from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
@@ -32,7 +33,8 @@ def dense(
     `shape` is the input's, and `matrix` is that of `Call.finish`.
     """
     call = Call(x.ctx, weight, bias)
-    ctx, w, columns = call.ctx, call.matrices[0], Columns.of(x)
+    ctx, w = call.ctx, call.matrices[0]
+    columns = None if is_paged(w) else Columns.of(x)
     shift = None if bias is None else kernels.vector(call.matrices[1])
     y = call.output(*shape[: 1 if flatten else -1], w.rows)
     if columns:

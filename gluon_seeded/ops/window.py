@@ -11,6 +11,8 @@ import numpy as np
 from .. import kernels
 
 Shape = tuple[int, ...]
+TABLE = 1 << 20
+"""The most entries of a `pixel_table`."""
 _LONG = 16  # the shortest line of pixels that the kernels copy at nearly full speed
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from mxnet.optimizer import Optimizer
 
 from .. import recipe as formulas
-from ..core import MAX_ARRAY, edits
+from ..core import MAX_ARRAY, Seeded, edits
+from ..kernels.paging import is_paged
 from ..recipe import Recipe
 from ..selection.scout import Scout, next_step
 from ..selection.start import split_budget
@@ -74,7 +75,7 @@ class Adaptation:
 
     def _boost(self, step: int, member: Member, stride: float | np.ndarray) -> float | np.ndarray:
         w = member.weight.slice.matrix
-        return formulas.boost(self.recipe, step, stride, len(w.delta), w.rows, w.size)
+        return formulas.boost(self.recipe, step, stride, len(w.delta), w.rows, w.size, is_paged(w))
 
     def after_step(self, step: int, arena: Arena) -> None:
         """Soften the seeded values, and lend or recall headroom, which outdates the arena."""
@@ -82,7 +83,8 @@ class Adaptation:
         before, after = (formulas.base_gain(self.recipe, t) for t in (step - 1, step))
         for weight in (m.weight for m in members if after < before and m.weight.lr_mult):
             w = weight.slice.matrix
-            if weight.slice.learns and w.positions is not None and w.base.level is None:
+            is_generated = isinstance(w.base, Seeded) and w.base.level is None
+            if weight.slice.learns and w.positions is not None and is_generated:
                 weight.slice.assign(edits.with_scaled_base(w, after / before))
         if self.recipe.headroom > 1 and step == 1:
             self._lend(members)

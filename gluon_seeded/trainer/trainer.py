@@ -11,9 +11,9 @@ from .. import distributed
 from .._mx import graph
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
-from ..codec import container
+from ..codec import bases, container
 from ..recipe import Recipe
-from ..selection import Regrow, Selection
+from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout
 from ..weight import SeededWeight, pool
@@ -78,12 +78,14 @@ class Trainer(TrainerBase):
             raise ValueError("optimizer_params must be None when optimizer is an instance")
         if not isinstance(recipe, (Recipe, type(None))):
             raise TypeError(f"recipe must be a gs.Recipe(total_steps), not {recipe!r}")
-        rule = selection
-        if rule is None:
+        slots, rule = collect(params), selection
+        if rule is None and recipe is not None and _pretrained(slots):
+            rule = Fixed()
+        elif rule is None:
             rule = Regrow() if recipe is None else Scout(total_steps=recipe.total_steps)
         if delta_decay is None:
             delta_decay = 0.03 if recipe and not optimizers.follows_gradient(optimizer) else 0.0
-        self._state = state = State(collect(params), optimizer, rule, clip_global_norm, delta_decay)
+        self._state = state = State(slots, optimizer, rule, clip_global_norm, delta_decay)
         state.adaptation = None if recipe is None else Adaptation(recipe)
         super().__init__([s.param for s in sorted(state.slots, key=lambda s: s.index)], optimizer)
         if compression_params:
@@ -93,6 +95,7 @@ class Trainer(TrainerBase):
         _check_settings(state, timeout)
         check_accepts(rule, optimizer, distributed.spans_machines(kvstore))
         _check_placement(state.slots)
+        _check_fade(state)
         self._cluster = distributed.connect(kvstore, timeout)
         self._unsynchronized = list(state.slots)
         self._synchronize()
@@ -166,6 +169,7 @@ class Trainer(TrainerBase):
                 pool.close_accounts(slot.param)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)
+            _check_fade(state)
             if self._cluster is not None:
                 self._cluster.require_same(state.steps, [slot.param for slot in state.seeded])
             self._verified = loads
@@ -204,6 +208,17 @@ def _check_settings(state: State, timeout: float) -> None:
         raise ValueError(f"delta_decay must be finite and at least 0, not {state.delta_decay}")
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+
+
+def _pretrained(slots: list[Slot]) -> list[str]:
+    """The names of the weights whose base is a file."""
+    ready = (slot for slot in slots if isinstance(slot, SeededSlot) and slot.is_ready)
+    return [slot.name for slot in ready if bases.tensor_of(slot.param.slice.matrix)]
+
+
+def _check_fade(state: State) -> None:
+    if state.adaptation and state.adaptation.recipe.fade and (names := _pretrained(state.slots)):
+        raise ValueError(f"fade=True would erase the pretrained base of {names[0]}; leave it out")
 
 
 def _check_placement(slots: list[Slot]) -> None:

@@ -49,10 +49,6 @@ class Call:
         self._results.append((result, shape))
         return memory
 
-    def convert_output(self, function: Callable[[nd.NDArray], nd.NDArray]) -> None:
-        """Replace the last result, once it is filled, by an equal array."""
-        self._results[-1] = function(self._results[-1][0]), self._results[-1][1]
-
     def finish(self, backward: Backward, matrix: bool = False) -> nd.NDArray:
         """The result in the call's context, recorded if autograd is recording.
 

@@ -16,8 +16,8 @@ import mxnet as mx
 from mxnet import nd
 
 from .._mx import arrays, graph, hybrid, parameter, patches  # noqa: F401 (hybrid wraps Gluon)
-from ..codec import CheckpointError, record
-from ..core import Capture, Matrix
+from ..codec import CheckpointError, bases, record
+from ..core import Capture, Matrix, edits
 from ..core.matrix import fits
 from ..interrupts import uninterrupted
 from . import initializers, materialize, pool
@@ -63,6 +63,8 @@ class SeededWeight(parameter.Virtual):
         state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}
         if self._slice is not None:
             state["record"] = record.encode(self._slice.read()), self._slice.contexts
+            if tensor := bases.tensor_of(self._slice.matrix):
+                state["base"] = tensor.file.origin or (tensor.values(), tensor.name)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,7 +73,11 @@ class SeededWeight(parameter.Virtual):
         )
         pool.enrol(self)
         if saved := self.__dict__.pop("record", None):
-            self.restore(record.decode(saved[0]), saved[1])
+            base = self.__dict__.pop("base", None)
+            if isinstance(base, tuple):  # the values themselves, of a base that has no file
+                held = bases.used(*bases.spill([(base[1], base[0])]).values())  # noqa: F841
+            finder = bases.Finder(guesses=[base] if isinstance(base, str) else [])
+            self.restore(record.decode(saved[0], finder), saved[1])
 
     # Values
 
@@ -151,6 +157,10 @@ class SeededWeight(parameter.Virtual):
         self.seed, self.loads = matrix.base.seed, self.loads + 1
         parameter.defer(self, None)
 
+    def base_finder(self) -> record.Find:
+        """For a record that is to replace its values, and must not be of another base."""
+        return bases.Own(self._slice.matrix if self._slice is not None else None, bases.Finder())
+
     def to_file(self) -> np.ndarray:
         return np.frombuffer(record.encode(self.slice.read()), np.uint8)
 
@@ -158,7 +168,7 @@ class SeededWeight(parameter.Virtual):
         borrowed = 0
         try:
             if values.dtype == np.uint8 and values.ndim == 1:
-                matrix = record.decode(values.data)
+                matrix = record.decode(values.data, self.base_finder())
                 self._merged(matrix.shape)
             elif values.dtype != np.float32 and not cast:
                 raise ValueError(f"the file holds {values.dtype}; pass cast_dtype=True")
@@ -188,11 +198,13 @@ class SeededWeight(parameter.Virtual):
             if count < values.size:
                 raise ValueError(
                     f"{self.name} stores only some of its values, and has no seeded ones yet to "
-                    "compare these dense values with. For pretrained ones, use budget=1.0."
+                    "compare these dense values with. For pretrained ones, give convert a base=."
                 )
         except ValueError:
             if not self.settings.elastic:
                 raise
+        if self.is_ready and bases.tensor_of(w := self.slice.matrix):
+            return edits.at_positions(edits.describing(w, values), np.arange(w.size))
         return Matrix.dense(values, self.seed or 0)
 
     # Gradients

@@ -42,8 +42,8 @@ def holding(weight: Any, values: np.ndarray) -> Matrix:
         raise ValueError(
             f"{weight.name} stores {len(w.delta):,} values{' at pinned positions' * w.pinned}, and "
             f"these dense values differ from its seeded ones in {len(needed.delta):,}. For "
-            "pretrained or newly drawn values, track it in full with budget=1.0. For a target "
-            "network, use gs.copy_weights or gs.Average."
+            "pretrained values, give gs.convert a base=. For newly drawn ones, track it in full "
+            "with budget=1.0. For a target network, use gs.copy_weights or gs.Average."
         )
     idle = np.setdiff1d(w.indices, needed.indices, True)
     return edits.at_positions(needed, np.union1d(needed.indices, idle[len(missing) :]))

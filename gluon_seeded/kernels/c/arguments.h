@@ -9,7 +9,7 @@
 typedef struct {
     Job job;
     int count, failed;
-    Py_buffer held[10];
+    Py_buffer held[12];
 } Call;
 
 static void require(Call *call, int condition, const char *message) {
@@ -49,27 +49,36 @@ static void *shaped(Call *call, PyObject *array, const char *codes, int flags, i
 #define READ(call, array, ...) SHAPED(call, array, "f", 0, __VA_ARGS__)
 #define WRITTEN(call, array, ...) SHAPED(call, array, "f", PyBUF_WRITABLE, __VA_ARGS__)
 
+/* A `Seeded` or a `Block`, under a matrix of `size` values. */
+static void open_base(Call *call, Base *base, PyObject *fields, int64_t size) {
+    PyObject *values;
+    unsigned long long seed = 0;
+    const int is_block = PyTuple_Check(fields) && PyTuple_GET_SIZE(fields) == 2;
+    base->scale = 1, base->size = size;
+    call->failed = is_block ? !PyArg_Parse(fields, "(iO)", &base->kind, &values)
+                            : !PyArg_Parse(fields, "(iKf)", &base->kind, &seed, &base->scale);
+    base->seed = seed;
+    require(call, base->kind >= 0 && base->kind < KINDS && is_block == (base->kind >= FLOAT32), "unknown kind of base");
+    if (is_block) base->values = SHAPED(call, values, base->kind == FLOAT32 ? "f" : "H", 0, &size);
+}
+
 /* Read a `Weight` of interface.py. */
 static void open_matrix(Call *call, Matrix *w, PyObject *matrix, int flags) {
     static const char *const names[] = {"base", "rows", "cols", "positions", "delta"};
     if (call->failed) return;
-    PyObject *fields = PyTuple_New(5), *positions, *delta;
-    unsigned long long seed;
+    PyObject *fields = PyTuple_New(5), *base, *positions, *delta;
     long long rows, cols;
     call->failed = !fields;
     for (int i = 0; i < 5 && !call->failed; i++) {
         PyObject *field = PyObject_GetAttrString(matrix, names[i]);
         call->failed = !field || PyTuple_SetItem(fields, i, field);
     }
+    if (!call->failed) call->failed = !PyArg_ParseTuple(fields, "OLLOO", &base, &rows, &cols, &positions, &delta);
     if (!call->failed)
-        call->failed = !PyArg_ParseTuple(fields, "(iKf)LLOO", &w->base.kind, &seed, &w->base.scale, &rows, &cols,
-                                         &positions, &delta);
-    if (!call->failed) {
         require(call, rows > 0 && cols > 0 && rows <= (INT64_MAX / 2) / cols, "the matrix's shape is out of range");
-        require(call, w->base.kind >= 0 && w->base.kind < KINDS, "unknown kind of base");
-    }
+    if (!call->failed) open_base(call, &w->base, base, rows * cols);
     if (!call->failed) {
-        w->base.seed = seed, w->rows = rows, w->cols = cols, w->count = rows * cols;
+        w->rows = rows, w->cols = cols, w->count = rows * cols;
         if (positions != Py_None) {
             const Py_buffer *view = borrow(call, positions, "Ilq", 1, 0);
             w->count = view->shape[0], w->wide = view->itemsize == 8;

@@ -56,10 +56,42 @@ static void gather_normal(const Base *base, const uint64_t *positions, int count
     to_normal(out, count, base->scale);
 }
 
+static inline float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+static inline float float32(const void *values, uint64_t i) { return ((const float *)values)[i]; }
+static inline float bfloat16(const void *values, uint64_t i) { return from_bits((uint32_t)((const uint16_t *)values)[i] << 16); }
+
+static inline float float16(const void *values, uint64_t i) {
+    const uint32_t bits = ((const uint16_t *)values)[i], rest = (bits & 0x7FFF) << 13;
+    const float size = rest < 1 << 23     ? from_bits(rest + (113 << 23)) - 0x1p-14f /* subnormal */
+                       : rest >= 31 << 23 ? from_bits(rest | 255 << 23)              /* infinite, or NaN */
+                                          : from_bits(rest + (112 << 23));
+    return __builtin_copysignf(size, from_bits(bits << 16));
+}
+
+#define IN_MEMORY(type)                                                                                     \
+    static void fill_##type(const Base *base, uint64_t start, int64_t length, float *restrict out) {        \
+        const void *values = base->values;                                                                  \
+        for (int64_t i = 0; i < length; i++) out[i] = type(values, start + i);                              \
+    }                                                                                                       \
+    static void gather_##type(const Base *base, const uint64_t *positions, int count, float *restrict out) { \
+        for (int i = 0; i < count; i++) out[i] = positions[i] < base->size ? type(base->values, positions[i]) : 0; \
+    }
+IN_MEMORY(float32)
+IN_MEMORY(float16)
+IN_MEMORY(bfloat16)
+
 static const Kind kinds[KINDS] = {
     [CONSTANT] = {fill_constant, gather_constant},
     [UNIFORM] = {fill_uniform, gather_uniform},
     [NORMAL] = {fill_normal, gather_normal},
+    [FLOAT32] = {fill_float32, gather_float32},
+    [FLOAT16] = {fill_float16, gather_float16},
+    [BFLOAT16] = {fill_bfloat16, gather_bfloat16},
 };
 
 /* Whether every value is `scale`. */

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { CONSTANT, UNIFORM, NORMAL, KINDS };
+enum { CONSTANT, UNIFORM, NORMAL, FLOAT32, FLOAT16, BFLOAT16, KINDS };
 enum { MAX_AXES = 10, MAX_TARGETS = 2 };
 
 /* The values under the deltas. bases.h has the functions of each kind. */
@@ -12,6 +12,8 @@ typedef struct {
     int kind;
     uint64_t seed;
     float scale;
+    const void *values; /* of the kinds that are in memory */
+    uint64_t size;
 } Base;
 
 /* A rows x cols matrix: a base, plus `count` deltas. */
@@ -45,6 +47,7 @@ typedef struct {
     const int32_t *table;
     int32_t *hits;
     uint16_t *ages;
+    uint8_t *winners;
     int64_t start, length, batch, groups, gain_count, taps, pixels, places, found;
     int target_count, relu, add;
     float keep, scale;
@@ -55,7 +58,7 @@ typedef struct {
 #define EACH_LOOP(DO)                                                                              \
     DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(passed) DO(peaks)      \
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
-    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(lstm) DO(lstm_backward) DO(spin)
+    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) DO(spin)
 
 typedef void (*Loop)(Job *);
 #define MEMBER(name) Loop name;

@@ -152,16 +152,41 @@ FUNCTION(outer) {
     return finish(call, loops->outer, job->batch > 0 && job->length > 0);
 }
 
-static void open_depthwise(Call *call, PyObject *filters, PyObject *table, PyObject *x) {
+/* Once the count of pixels is known. */
+static void open_table(Call *call, PyObject *table) {
     Job *job = &call->job;
-    job->taps = -1;
-    job->filters = READ(call, filters, &job->groups, &job->taps);
-    job->table = SHAPED(call, table, "i", 0, &job->places, &job->taps);
-    job->in = READ(call, x, &job->batch, &job->groups, &job->pixels);
+    job->taps = -1, job->table = SHAPED(call, table, "i", 0, &job->places, &job->taps);
     uint32_t largest = 0;
     for (int64_t i = 0; i < job->places * job->taps && !call->failed; i++)
         largest = (uint32_t)job->table[i] > largest ? (uint32_t)job->table[i] : largest;
-    require(call, largest <= job->pixels && largest <= INT32_MAX, "a pixel is out of range");
+    require(call, job->taps > 0 && largest <= job->pixels && largest <= INT32_MAX, "a pixel is out of range");
+}
+
+static void open_depthwise(Call *call, PyObject *filters, PyObject *table, PyObject *x) {
+    Job *job = &call->job;
+    job->in = READ(call, x, &job->batch, &job->groups, &job->pixels);
+    open_table(call, table);
+    job->filters = READ(call, filters, &job->groups, &job->taps);
+}
+
+FUNCTION(max_pool) {
+    PyObject *table, *x, *out, *winners;
+    PARSE("OOOO", &table, &x, &out, &winners);
+    job->in = READ(call, x, &job->batch, &job->pixels);
+    open_table(call, table);
+    job->out = WRITTEN(call, out, &job->batch, &job->places);
+    job->winners = SHAPED(call, winners, "B", PyBUF_WRITABLE, &job->batch, &job->places);
+    return finish(call, loops->max_pool, 1);
+}
+
+FUNCTION(unpool) {
+    PyObject *table, *winners, *dy, *dx;
+    PARSE("OOOO", &table, &winners, &dy, &dx);
+    job->out = WRITTEN(call, dx, &job->batch, &job->pixels);
+    open_table(call, table);
+    job->in = READ(call, dy, &job->batch, &job->places);
+    job->winners = SHAPED(call, winners, "B", 0, &job->batch, &job->places);
+    return finish(call, loops->unpool, 1);
 }
 
 FUNCTION(depthwise) {
@@ -207,6 +232,38 @@ FUNCTION(lstm_backward) {
     return finish(call, loops->lstm_backward, 1);
 }
 
+enum { READ_BYTES = 1 << 19 };
+typedef struct {
+    int descriptor;
+    int64_t offset, length;
+    char *out;
+    _Atomic int *failed;
+} Reading;
+
+static void read_task(const void *data, int64_t index, float *Py_UNUSED(scratch)) {
+    const Reading *job = data;
+    int64_t at = index * READ_BYTES;
+    for (const int64_t end = Py_MIN(at + READ_BYTES, job->length); at < end && !*job->failed;) {
+        const ssize_t count = pread(job->descriptor, job->out + at, end - at, job->offset + at);
+        if (count > 0) at += count;
+        else if (!count || errno != EINTR) *job->failed = 1;
+    }
+}
+
+FUNCTION(read_file) {
+    Py_buffer out;
+    long long offset;
+    _Atomic int failed = 0;
+    Reading job = {.failed = &failed};
+    if (!PyArg_ParseTuple(args, "iLw*", &job.descriptor, &offset, &out)) return NULL;
+    job.offset = offset, job.length = out.len, job.out = out.buf;
+    Py_BEGIN_ALLOW_THREADS
+    if (!pool_run(read_task, &job, (out.len + READ_BYTES - 1) / READ_BYTES, out.len, 0)) failed = 1;
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(!failed);
+}
+
 /* spin(rounds): 192 floating-point operations a round, for benchmarks to find a core's peak */
 FUNCTION(spin) {
     long long rounds;
@@ -240,7 +297,7 @@ static PyMethodDef functions[] = {
     ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),        ENTRY(accumulate),
     ENTRY(passed),  ENTRY(peaks),     ENTRY(transpose),      ENTRY(matmul),        ENTRY(sparse_matmul),
     ENTRY(sampled), ENTRY(outer),     ENTRY(depthwise),      ENTRY(depthwise_backward),
-    ENTRY(lstm),    ENTRY(lstm_backward),
+    ENTRY(lstm),    ENTRY(lstm_backward), ENTRY(read_file), ENTRY(max_pool), ENTRY(unpool),
     ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 

@@ -1,0 +1,152 @@
+"""Opening a pretrained model as a base, and finding a base's tensors again by their content."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core import Matrix
+from ..core.stored import KINDS, File, Stored, Tensor
+from . import container, params, safetensors
+from .container import PathLike
+from .errors import CheckpointError, require
+
+_MAX_INDEX = 100_000_000
+_in_use: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+
+
+def open_base(path: PathLike) -> dict[str, Tensor]:
+    """The tensors of a `.params` or safetensors file, an index of shards, or a folder with one."""
+    path = Path(os.path.abspath(os.path.expanduser(path)))
+    with container.blaming(path):
+        if path.is_dir():
+            patterns = "*.safetensors.index.json", "*.safetensors", "*.params"
+            found = next(
+                filter(None, ([p for p in path.glob(g) if p.name[0] != "."] for g in patterns)), []
+            )
+            require(len(found) == 1, f"it is a folder with {len(found)} model files; name one")
+            path = found[0]
+        if path.suffix.lower() != ".json":
+            return _open(path, path)
+        require(
+            _is_file(path) and path.stat().st_size <= _MAX_INDEX, "it is not an index of shards"
+        )
+        homes = json.loads(path.read_bytes()).get("weight_map")
+        require(homes, "it has no weight_map, so it is not an index of shards")
+        for home in homes.values():
+            require(Path(home).name == home, f"its shard '{home}' is not in the same folder")
+    shards = {}
+    for home in dict.fromkeys(homes.values()):
+        with container.blaming(path.parent / home):
+            shards[home] = _open(path.parent / home, path)
+            for name in (name for name in homes if homes[name] == home):
+                require(name in shards[home], f"it has no '{name}', though its index says so")
+    return {name: shards[home][name] for name, home in homes.items()}
+
+
+def _is_file(path: Path) -> bool:
+    return stat.S_ISREG(path.stat().st_mode)
+
+
+def _open(path: Path, origin: Path) -> dict[str, Tensor]:
+    require(_is_file(path), "it is not a regular file")
+    handle = open(path, "rb")  # noqa: SIM115 (closed with the File)
+    file = File(handle, str(path), str(origin))
+    require(
+        handle.peek(8)[:8] != container.MAGIC,
+        "it is a checkpoint; convert on its base, then load it",
+    )
+    places = params.locate(handle) if is_params(file) else safetensors.locate(handle)
+    return {
+        name: Tensor(file, name, *p) for name, p in places.items() if isinstance(p, params.Place)
+    }
+
+
+def is_params(file: File) -> bool:
+    return os.pread(file.handle.fileno(), len(params.MAGIC), 0) == params.MAGIC
+
+
+def spill(arrays: Iterable[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
+    """Tensors with these values, in a temporary file that has no name."""
+    file, tensors = File(tempfile.TemporaryFile(), "a temporary file", None), {}  # noqa: SIM115
+    for name, array in arrays:
+        tensors[name] = Tensor(file, name, array.dtype, array.shape, file.handle.tell())
+        file.handle.write(np.ascontiguousarray(array).data)
+    file.handle.flush()
+    return tensors
+
+
+def used(tensor: Tensor) -> Tensor:
+    """Fix a tensor's identity now, and let files that name it find it."""
+    _in_use[tensor.digest] = tensor
+    return tensor
+
+
+class Finder:
+    """Finds tensors by digest: at a `base` that the user names, or else in use or at a `guess`."""
+
+    def __init__(self, base: PathLike | None = None, guesses: Iterable[Any] = ()) -> None:
+        self._is_named = base is not None
+        self._paths = [base] if base is not None else [path for path in guesses if path]
+        self._tensors: dict[str, Tensor] | None = None
+
+    @classmethod
+    def for_file(cls, path: PathLike, content: Mapping[str, Any], base: PathLike | None) -> Finder:
+        """A checkpoint's base is where it was when that was saved, or beside it."""
+        saved = content.get("base", {}).get("path")
+        return cls(base, [saved, saved and Path(path).parent / Path(saved).name])
+
+    def tensors(self) -> dict[str, Tensor]:
+        if self._tensors is None:
+            paths = [path for path in self._paths if self._is_named or os.path.exists(path)]
+            where = f", which is no longer at '{self._paths[0]}'" if self._paths else ""
+            require(paths, f"it is a fine-tune of a base{where}; give its path as base=")
+            self._tensors = open_base(paths[0])
+        return self._tensors
+
+    def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
+        if not self._is_named and (tensor := _in_use.get(digest)):
+            return tensor
+        for tensor in self.tensors().values():
+            # A table may have been given more rows.
+            if tensor.dtype in KINDS and tensor.shape[1:] == shape[1:] and tensor.digest == digest:
+                return used(tensor)
+        raise CheckpointError("it is a fine-tune of another base")
+
+
+class Own:
+    """Finds only the tensor that a weight is on, or if it is on none, whatever `other` does."""
+
+    def __init__(self, w: Matrix | None, other: Finder) -> None:
+        self._tensor, self._other = tensor_of(w), other
+
+    def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
+        if self._tensor is None:
+            return self._other(digest, shape)
+        require(
+            self._tensor.digest == digest,
+            f"it is a fine-tune of another base than '{self._tensor.file.name}'",
+        )
+        return self._tensor
+
+
+def tensor_of(value: Any) -> Tensor | None:
+    return (
+        value.base.tensor if isinstance(value, Matrix) and isinstance(value.base, Stored) else None
+    )
+
+
+def refuse_overwriting(path: PathLike) -> None:
+    for file in {tensor.file for tensor in _in_use.values()}:
+        if file.is_at(path) or (
+            file.origin and os.path.realpath(path) == os.path.realpath(file.origin)
+        ):
+            raise ValueError(f"'{os.fspath(path)}' is the base of a net, and is never written")

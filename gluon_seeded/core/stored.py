@@ -1,0 +1,164 @@
+"""A base that is a tensor in a file, such as a pretrained model's.
+
+It is read a block at a time, and not mapped: the pages of a mapping count as resident, and reading
+one past the end of a shortened file kills the process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import time
+import weakref
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from .. import kernels
+from ..kernels import TILE, block, spans
+from ..kernels.block import Block
+
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+KINDS = {np.dtype("<f4"): block.FLOAT32, np.dtype("<f2"): block.FLOAT16, BFLOAT16: block.BFLOAT16}
+_TICK = 0.02  # seconds within which two writes may leave the same timestamp
+
+
+class File:
+    """An open file. Renaming another over it, or deleting it, has no effect on what it holds."""
+
+    def __init__(self, handle: IO[bytes], name: str, origin: str | None) -> None:
+        self.handle, self.name = handle, name
+        self.origin = origin
+        """What the user named: this file, or the index that lists it. None for a temporary one."""
+        weakref.finalize(self, handle.close)
+
+    def stamp(self) -> tuple[int, ...]:
+        status = os.fstat(self.handle.fileno())
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def is_at(self, path: str | os.PathLike[str]) -> bool:
+        return os.path.exists(path) and os.path.samestat(
+            os.stat(path), os.fstat(self.handle.fileno())
+        )
+
+
+class Tensor:
+    """A row-major array in a file. Every read checks that it still holds what it first did."""
+
+    def __init__(self, file: File, name: str, dtype: np.dtype, shape: tuple[int, ...], offset: int):
+        self.file, self.name, self.dtype, self.shape = file, name, dtype, shape
+        self.size, self._offset = math.prod(shape), offset
+        self._digest: bytes | None = None
+        self._stamp: tuple[int, ...] = ()
+
+    @property
+    def digest(self) -> bytes:
+        """Of its type, shape and bytes."""
+        if self._digest is None:
+            self._stamp, self._digest = self._hash()
+        return self._digest
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.digest.hex()}>"
+
+    def __deepcopy__(self, _: dict) -> Tensor:
+        return self
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """So many values from a flat position, in the file's type. Past its end they are zero."""
+        digest = self.digest
+        while True:
+            values = self._raw(start, count)
+            if self.file.stamp() == self._stamp:
+                return values
+            stamp, found = self._hash()
+            if found != digest:
+                raise self._changed()
+            self._stamp = stamp
+
+    def values(self) -> np.ndarray:
+        """All of it, in a type that NumPy computes with."""
+        values = self.read(0, self.size)
+        return (
+            Block.of(values, block.BFLOAT16).floats() if self.dtype == BFLOAT16 else values
+        ).reshape(self.shape)
+
+    def _raw(self, start: int, count: int) -> np.ndarray:
+        values, held = np.empty(count, self.dtype), max(0, min(count, self.size - start))
+        data, width = values.view(np.uint8), self.dtype.itemsize
+        data[held * width :] = 0
+        if not kernels.read(
+            self.file.handle.fileno(), self._offset + start * width, data[: held * width]
+        ):
+            raise self._changed()
+        return values
+
+    def _hash(self) -> tuple[tuple[int, ...], bytes]:
+        age = time.time() - self.file.stamp()[2] / 1e9
+        time.sleep(_TICK - age if self.file.origin and 0 <= age < _TICK else 0)
+        stamp, digest = (
+            self.file.stamp(),
+            hashlib.sha256(f"{self.dtype.str}{list(self.shape)}".encode()),
+        )
+        for span in spans(0, self.size, 2 * TILE):
+            digest.update(self._raw(span.start, span.stop - span.start).view(np.uint8).data)
+        return stamp, digest.digest()[:12]
+
+    def _changed(self) -> RuntimeError:
+        return RuntimeError(
+            f"The base '{self.file.name}' was changed or cut short while in use, or cannot be "
+            f"read: '{self.name}' no longer holds its values. Deltas can still be saved."
+        )
+
+
+class Stored(NamedTuple):
+    """A `Paged` base. With `is_turned`, the file holds the weight's transpose."""
+
+    tensor: Tensor
+    is_turned: bool
+    seed: int
+    """For the weight's positions."""
+
+    @property
+    def level(self) -> None:
+        return None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape[:: -1 if self.is_turned else 1]
+
+    @property
+    def turned(self) -> Stored | None:
+        return self._replace(is_turned=False) if self.is_turned else None
+
+    def block(self, start: int, count: int) -> Block:
+        if not self.is_turned:
+            return Block.of(self.tensor.read(start, count), KINDS[self.tensor.dtype])
+        cols, rows = self.tensor.shape
+        first, last = start // cols, -(-(start + count) // cols)
+        values = np.empty((last - first, cols), self.tensor.dtype)
+        for span in spans(0, cols, 8 * TILE // rows):
+            part = self.tensor.read(span.start * rows, (span.stop - span.start) * rows)
+            values[:, span] = part.reshape(-1, rows)[:, first:last].T
+        return Block.of(
+            values.reshape(-1)[start - first * cols :][:count], KINDS[self.tensor.dtype]
+        )
+
+    def fill(self, start: int, out: np.ndarray) -> None:
+        self.block(start, len(out)).fill(0, out)
+
+    def gather(self, positions: np.ndarray, out: np.ndarray) -> None:
+        places = positions.astype(np.int64)
+        if self.is_turned:
+            cols, rows = self.tensor.shape
+            places = places % cols * rows + places // cols
+        order = np.argsort(places, kind="stable")
+        places, plain = places[order], self._replace(is_turned=False)
+        edges = np.flatnonzero(np.diff(places // (2 * TILE), prepend=-1, append=-1))
+        for first, end in zip(edges, edges[1:]):
+            start, found = int(places[first]), np.empty(end - first, np.float32)
+            plain.block(start, int(places[end - 1]) - start + 1).gather(
+                places[first:end] - start, found
+            )
+            out[order[first:end]] = found
