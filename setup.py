@@ -59,6 +59,7 @@ def mxnet_requirement() -> list[str]:
 
 DEMO = ["scikit-learn"]
 PLOT = ["matplotlib"]
+PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers"]  # for the examples alone
 
 setup(
     name="gluon_seeded",
@@ -84,8 +85,9 @@ setup(
     extras_require={
         "demo": DEMO,
         "plot": PLOT,
-        "test": [*DEMO, *PLOT, "pytest", "hypothesis", "scipy", "safetensors"],
-        "notebooks": [*DEMO, *PLOT, "ipykernel", "nbclient"],
+        "pretrained": PRETRAINED,
+        "test": [*PRETRAINED, *PLOT, "pytest", "hypothesis", "scipy", "safetensors"],
+        "notebooks": [*PRETRAINED, *PLOT, "ipykernel", "nbclient"],
         "lint": ["ruff==0.17.8", "mypy==2.5.0"],
     },
 )

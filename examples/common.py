@@ -58,3 +58,13 @@ def report(figure: str, value: float, baseline: str, reference: float, *nets: gl
     total = ordinary + sum(summary.dense_values for summary in summaries)
     print(f"{figure}: {value:.3f} ({baseline}: {reference:.3f})")
     print(f"values stored: {stored:,} of {total:,} ({stored / total:.1%})")
+
+
+def download(model: str) -> Path:
+    """A model's folder: the one named, or else Hugging Face's copy of the model of that name."""
+    if Path(model).is_dir():
+        return Path(model)
+    from huggingface_hub import snapshot_download
+
+    files = ["model.safetensors", "config.json", "tokenizer.json"]
+    return Path(snapshot_download(model, allow_patterns=files))

@@ -40,21 +40,31 @@ def recompute(block: AnyBlock) -> AnyBlock:
         raise TypeError(f"recompute: block must be a Block, not {type(block).__name__}")
     inner = vars(block).get("forward")
     if getattr(inner, "func", None) is not _forward:
-        vars(block)["forward"] = functools.partial(_forward, block, inner)
+        vars(block)["forward"] = functools.partial(_forward, block, inner, [0])
     return block
 
 
-def _forward(block: gluon.Block, inner: Callable[..., Any] | None, *args: Any) -> Any:
+def _forward(
+    block: gluon.Block, inner: Callable[..., Any] | None, calls: list[int], *args: Any
+) -> Any:
     run, inputs = inner or functools.partial(type(block).forward, block), _leaves(args)
     if not autograd.is_recording() or not inputs:
         return run(*args)
     memory.favour_size()
-    replay = _Replay(block, run, args)
-    results = replay.first_run()
+    calls[0] += 1
+    while True:  # twice if the run finishes a deferred initialization, which draws numbers too
+        waiting, replay = _count_waiting(block), _Replay(block, run, args, calls[0])
+        results = replay.first_run()
+        if _count_waiting(block) == waiting:
+            break
     outputs = _leaves(results)
     graph.record_nested([*inputs, *replay.variables()], outputs, replay.backward)
     gated = (arrays.flavoured(graph.dense_gradient(array, array.shape)) for array in outputs)
     return map_arrays(results, lambda _: next(gated))
+
+
+def _count_waiting(block: gluon.Block) -> int:
+    return sum(bool(parameter.pending(param)) for param in blocks.first_names(block))
 
 
 class _Place(NamedTuple):
@@ -77,9 +87,10 @@ class _Statistic:
         self._array = self.place.owner[self.place.number]
         self._before = self._array.asnumpy()
         # All uses of the array share its latest values, so that their updates compound.
-        if self._of.get(param, [None])[0] is not self._array:
-            self._of[param] = [self._array, None]
-        self._latest = self._of[param]
+        replicas = self._of.setdefault(param, {})
+        if replicas.get(self.place.number, [None])[0] is not self._array:
+            replicas[self.place.number] = [self._array, None]
+        self._latest = replicas[self.place.number]
         self._latest[1] = arrays.from_numpy(self._before, ctx)
 
     def after_forward(self) -> None:
@@ -95,29 +106,32 @@ class _Statistic:
     def after_backward(self) -> None:
         if not self._moved:
             array = self._array.as_nd_ndarray()
-            array += self._copy - self._start
+            array += nd.where(
+                self._copy != self._start, self._copy - self._start, nd.zeros_like(array)
+            )
 
 
 class _Replay:
     """All that a second run needs in order to equal the first."""
 
-    def __init__(self, block: gluon.Block, run: Callable[..., Any], args: tuple) -> None:
+    def __init__(self, block: gluon.Block, run: Callable[..., Any], args: tuple, call: int) -> None:
         self._block, self._run, self._args = block, run, map_arrays(args, graph.variable)
         self._ctx, self._is_training = _leaves(args)[0].ctx, autograd.is_training()
         self._modes = mx.is_np_shape(), mx.is_np_array()
-        self._seed, self._generators = draw_seed(), (np.random.get_state(), random.getstate())
-        self._statistics: dict[gluon.Parameter, _Statistic] = {}
-        self._note_statistics()
+        # Each seed decides the next draw, so without the count they would end in a cycle.
+        self._seed = derive_seed(draw_seed(), str(call))
+        self._generators = np.random.get_state(), random.getstate()
+        statistics = filter(parameter.is_statistic, blocks.first_names(block))
+        self._statistics = [_Statistic(param, self._ctx) for param in statistics]
 
     def first_run(self) -> Any:
         """The results, cut from their graph. It is recorded only to see what it depends on."""
         mx.random.seed(self._seed % 2**31, self._ctx)  # MXNet cannot save its generator's state
-        results = self._run(*map_arrays(self._args, arrays.flavoured))
+        results = self._run(*map_arrays(self._args, self._guarded))
         outputs, name = _leaves(results), self._block.name
         if not outputs:
             raise TypeError(f"{name} is recomputed, and must return NDArrays, not {results!r}")
-        self._note_statistics()  # those that were deferred
-        for statistic in self._statistics.values():
+        for statistic in self._statistics:
             statistic.after_forward()
         self._places = [p for param in blocks.first_names(self._block) for p in self._find(param)]
         if graph.leaves(outputs) - graph.leaves([*_leaves(self._args), *self.variables()]):
@@ -132,9 +146,11 @@ class _Replay:
         return [owner[number].as_nd_ndarray() for owner, number in self._places]
 
     def backward(self, heads: list[nd.NDArray], targets: graph.Targets) -> None:
+        with mx.np_shape(self._modes[0]):
+            self._run_back(heads, targets)
+
+    def _run_back(self, heads: list[nd.NDArray], targets: graph.Targets) -> None:
         name, inputs = self._block.name, _leaves(self._args)
-        if any(map(arrays.is_fresh, inputs)):
-            raise RuntimeError(f"{name} is recomputed, so all its results must be returned")
         sources = list(map(graph.variable, [*inputs, *self.variables()], targets))
         given = iter(sources)
         with _replaying, self._as_at_first(sources[len(inputs) :]):
@@ -147,15 +163,14 @@ class _Replay:
                 "generators of MXNet, NumPy and Python."
             )
         graph.run_back(outputs, heads, sources, targets, self._is_training)
-        for statistic in self._statistics.values():
+        for statistic in self._statistics:
             statistic.after_backward()
 
     @contextlib.contextmanager
     def _as_at_first(self, variables: list[nd.NDArray]) -> Iterator[None]:
         swaps = list(zip(self._places, variables))
-        swaps += [(each.place, each.stand_in()) for each in self._statistics.values()]
+        swaps += [(each.place, each.stand_in()) for each in self._statistics]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mx.np_shape(self._modes[0]))
             stack.enter_context(mx.util.np_array(self._modes[1]))
             stack.enter_context(autograd.record(self._is_training))
             for (owner, number), array in swaps:
@@ -170,10 +185,15 @@ class _Replay:
             random.setstate(self._generators[1])
             yield
 
-    def _note_statistics(self) -> None:
-        for param in blocks.first_names(self._block):
-            if parameter.is_statistic(param) and param not in self._statistics:
-                self._statistics[param] = _Statistic(param, self._ctx)
+    def _guarded(self, array: nd.NDArray) -> nd.NDArray:
+        """An input for the first run, whose graph only a result that escaped can reach."""
+        message = f"{self._block.name} is recomputed, so all its results must be returned"
+
+        def refuse(*_: Any) -> None:
+            raise RuntimeError(message)
+
+        graph.record([array], [inner := array.detach()], refuse)
+        return arrays.flavoured(inner)
 
     def _find(self, param: gluon.Parameter) -> list[_Place]:
         if param.grad_req == "null" or parameter.pending(param):

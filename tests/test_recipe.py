@@ -10,7 +10,9 @@ from helpers import (
     backward,
     mlp,
     noise,
+    perturb,
     train,
+    values,
     weights,
 )
 from numpy.testing import assert_allclose, assert_array_equal
@@ -283,3 +285,14 @@ def test_a_tables_memory_of_rows_is_bounded_and_keeps_the_strongest(monkeypatch)
 def test_bad_recipes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "start"), [("lr_mult", 0, 0), ("grad_req", "null", 3)]
+)
+def test_headroom_leaves_a_frozen_weight_alone(attribute, value, start):
+    net = perturb(mlp(budget=0.1))
+    trainer = gs.Trainer(net.collect_params(), "adam", recipe=gs.Recipe(20, headroom=3))
+    before = values(train(net, trainer, start))[0]
+    setattr(net[0].weight, attribute, value)
+    assert_array_equal(values(train(net, trainer, range(start, 20)))[0], before)

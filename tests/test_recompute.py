@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_close, noise, run_script, values, weights
+from helpers import assert_close, flatten, noise, run_script, values, weights
 from numpy.testing import assert_array_equal
 
 import gluon_seeded as gs
@@ -112,3 +112,41 @@ def test_activations_are_not_kept_even_for_a_reselection():
         trainer.step(8)
         assert peak_mb() - base < 120, peak_mb() - base
     """)
+
+
+def gradients(net, call):
+    x = noise(4, 3)
+    x.attach_grad()
+    with autograd.record():
+        loss = sum((n + 1) * y.sum() for n, y in enumerate(flatten(call(net, x))))
+    loss.backward()
+    return [
+        x.grad,
+        *(p.grad().copy() for p in net.collect_params().values() if p.grad_req != "null"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: gs.rnn.GRUCell(3), lambda cell, x: cell(x, [x])),  # its output is also its state
+        (gluon.contrib.nn.Identity, lambda block, x: block(x) * x),
+    ],
+)
+def test_results_that_are_other_results_or_inputs(make, call):
+    block = make()
+    block.initialize()
+    expected = gradients(block, call)
+    for ours, theirs in zip(gradients(gs.recompute(block), call), expected):
+        assert_close(ours, theirs)
+
+
+def test_deferred_layers_before_dropout_and_an_infinite_mask():
+    net = nn.Sequential()
+    net.add(nn.Dense(50), nn.Dropout(0.5))
+    net.mask = net.params.get(
+        "mask", shape=(1,), init=mx.init.Constant(-np.inf), differentiable=False
+    )
+    gs.recompute(net).initialize()
+    assert 0 < np.count_nonzero(gradients(net, lambda net, x: net(x[:1]))[2].asnumpy()) < 50
+    assert net.mask.data().asscalar() == -np.inf

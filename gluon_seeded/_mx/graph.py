@@ -134,6 +134,9 @@ def run_back(
 
     MXNet's workspaces and generators are per thread, so it cannot queue behind the outer pass.
     """
+    if len(results) > 1:  # of an array that comes twice, MXNet would take only one gradient
+        with autograd.record():
+            results[:] = [nd.identity(array) for array in results]
     if live := [number for number, array in enumerate(results) if leaves([array])]:
         autograd.backward([results[n] for n in live], [heads[n] for n in live], False, is_training)
     results.clear()

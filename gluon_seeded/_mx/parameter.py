@@ -74,10 +74,10 @@ def has_sparse_gradient(param: gluon.Parameter) -> bool:
 
 
 def is_statistic(param: gluon.Parameter) -> bool:
-    """Whether it has values, and can have no gradient, but is no Constant."""
-    return param._data is not None and not (
-        param._differentiable or isinstance(param, gluon.Constant)
-    )
+    """Whether forward may write to it: it has no gradient, and is no Constant or frozen matrix."""
+    if param._data is None or param.grad_req != "null" or isinstance(param, gluon.Constant):
+        return False
+    return not param._differentiable or sum(n > 1 for n in param.shape) < 2
 
 
 def place(param: gluon.Parameter, ctx: mx.Context) -> tuple[list[nd.NDArray], int]:

@@ -79,19 +79,19 @@ class Adaptation:
 
     def after_step(self, step: int, arena: Arena) -> None:
         """Soften the seeded values, and lend or recall headroom, which outdates the arena."""
-        members = list(arena.members.values())
+        members = [m for m in arena.members.values() if m.weight.slice.learns and m.weight.lr_mult]
         before, after = (formulas.base_gain(self.recipe, t) for t in (step - 1, step))
-        for weight in (m.weight for m in members if after < before and m.weight.lr_mult):
+        for weight in (m.weight for m in members if after < before):
             w = weight.slice.matrix
             is_generated = isinstance(w.base, Seeded) and w.base.level is None
-            if weight.slice.learns and w.positions is not None and is_generated:
+            if w.positions is not None and is_generated:
                 weight.slice.assign(edits.with_scaled_base(w, after / before))
         if self.recipe.headroom > 1 and step == 1:
             self._lend(members)
         if any(left for _, left in self.loans.values()):
             ending = not formulas.surplus(self.recipe, step)
             if ending or next_step(step) == step + 1:
-                self._recall(formulas.surplus(self.recipe, step), arena)
+                self._recall(formulas.surplus(self.recipe, step), arena, {m.index for m in members})
 
     def _lend(self, members: list[Member]) -> None:
         movable = [member for member in members if member.weight.slice.movable]
@@ -106,9 +106,14 @@ class Adaptation:
                 member.weight.slice.assign(edits.grown(w, count))
                 self.loans[member.index] = [count - len(w.delta)] * 2
 
-    def _recall(self, share: float, arena: Arena) -> None:
+    def _recall(self, share: float, arena: Arena, learning: set[int]) -> None:
+        """A frozen weight keeps its loan until it learns again."""
         arena = arena.refreshed()
-        debtors = [member for member in arena.members.values() if member.index in self.loans]
+        debtors = [
+            member
+            for member in arena.members.values()
+            if member.index in learning & set(self.loans)
+        ]
         for pool in pools(debtors, per_layer=False):
             due = 0
             for loan in (self.loans[member.index] for member in pool):
