@@ -60,16 +60,16 @@ class Layer(gluon.HybridBlock):
 
 
 class Gpt2(gluon.Block):
-    """From one sequence of ids to the next token's scores at each place."""
+    """From one sequence of ids to the next token's scores, as (1, time, words)."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         config = json.loads((folder / "config.json").read_bytes())
         width, words = config["n_embd"], config["vocab_size"]
         self.wte, self.wpe = nn.Embedding(words, width), nn.Embedding(config["n_positions"], width)
-        self.h, self.ln_f = nn.Sequential(), nn.LayerNorm()
+        self.h, self.ln_f = nn.HybridSequential(), nn.LayerNorm()
         self.h.add(*(Layer(width, config["n_head"]) for _ in range(config["n_layer"])))
-        self.head = nn.Dense(words, use_bias=False, in_units=width, params=self.wte.params)
+        self.head = nn.Dense(words, use_bias=False, flatten=False, in_units=width, params=self.wte.params)
 
     def forward(self, ids: NDArray, first: int = 0) -> NDArray:
         """Scores are computed from place `first` on."""
@@ -77,7 +77,7 @@ class Gpt2(gluon.Block):
         x = self.wte(ids) + self.wpe(nd.arange(len(ids)))
         for layer in self.h:
             x = layer(x, mask)
-        return self.head(self.ln_f(x[first:] if first else x))
+        return self.head(self.ln_f(x[first:] if first else x).expand_dims(0))
 
 
 def published_name(name: str) -> str:
@@ -99,19 +99,19 @@ def load(folder: Path, budget: float) -> Gpt2:
 def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
     with autograd.record():
         # Its gradient is cross-entropy's, with half as many arrays of the vocabulary's size.
-        output = nd.SoftmaxOutput(net(nd.array(window[:-1])), nd.array(window[1:]))
+        output = nd.SoftmaxOutput(net(nd.array(window[:-1])), nd.array(window[None, 1:]), preserve_shape=True)
     output.backward()
     trainer.step(len(window) - 1)
 
 
 def mean_loss(net: Gpt2, windows: np.ndarray) -> float:
-    losses = (-net(nd.array(w[:-1])).log_softmax().pick(nd.array(w[1:])).asnumpy() for w in windows)
+    losses = (-net(nd.array(w[:-1]))[0].log_softmax().pick(nd.array(w[1:])).asnumpy() for w in windows)
     return float(np.mean(list(losses)))
 
 
 def sample(net: Gpt2, ids: list[int], count: int) -> list[int]:
     for _ in range(count):
-        scores = net(nd.array(ids[-CONTEXT:]), min(len(ids), CONTEXT) - 1)[0].asnumpy()
+        scores = net(nd.array(ids[-CONTEXT:]), min(len(ids), CONTEXT) - 1)[0, 0].asnumpy()
         best = np.argsort(scores)[-40:]
         ids = [*ids, int(best[np.argmax(scores[best] / 0.8 + np.random.gumbel(size=len(best)))])]
     return ids

@@ -11,7 +11,7 @@ import numpy as np
 from .block import FLOAT32, Block
 from .interface import TILE, Paged, Weight, spans
 
-PAGE = 24 * TILE
+PAGE = 8 * TILE
 """The most values that are read at once, unless a row has more."""
 Value = TypeVar("Value")
 _remembered: dict[int, dict[Any, Any]] = {}
