@@ -59,7 +59,7 @@ def mxnet_requirement() -> list[str]:
 
 DEMO = ["scikit-learn"]
 PLOT = ["matplotlib"]
-PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers"]  # for the examples alone
+PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers<1"]  # for the examples alone
 
 setup(
     name="gluon_seeded",

@@ -5,6 +5,7 @@ Settings were chosen on the last 10,000 training images, which --validate uses a
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import nets
 import numpy as np
 import sides
-from common import load_mnist, serve
+from common import CORES, call_all, load_mnist, mean_and_spread, print_table, serve
 
 import gluon_seeded as gs
 from gluon_seeded.demo.training import accuracy, batches
@@ -37,14 +38,34 @@ class Settings(NamedTuple):
     """Judge the net as it loads from a file of so many bits a value."""
 
 
-DENSE = {
-    "mlp": Settings("sgd", 0.05, 0.1, 0.2, 1e-4),
-    "lenet5": Settings("sgd", 0.02, 0.1, 0.2, 5e-4),
-}
+def sgd(rate: float, smoothing: float, input_dropout: float, wd: float) -> Settings:
+    return Settings("sgd", rate, smoothing, input_dropout, wd)
+
+
+DENSE = {"mlp": (sgd(0.05, 0.1, 0.2, 1e-4), 50), "lenet5": (sgd(0.02, 0.1, 0.2, 5e-4), 10)}
+"""With its epochs."""
+SIDES = "seeded", "narrower", "pruned"
 ROWS = {
-    ("mlp", 13_300): {
-        "seeded": Settings("adam", 0.004, 0.1, 0.2, headroom=2),
-    },
+    ("mlp", 13_300): (
+        Settings("adam", 0.004, 0.1, 0.2, headroom=2),
+        sgd(0.05, 0, 0.1, 5e-4),
+        sgd(0.1, 0.1, 0.2, 2e-4),
+    ),
+    ("mlp", 5_300): (
+        Settings("adam", 0.004, 0.05, 0.15, headroom=4),
+        sgd(0.05, 0, 0.1, 5e-4),
+        sgd(0.1, 0.05, 0.15, 2e-4),
+    ),
+    ("mlp", 2_700): (
+        Settings("adam", 0.004, 0.02, 0.15, headroom=8, bits=6),
+        Settings("adam", 0.015, 0, 0.1),
+        sgd(0.1, 0.05, 0.15, 2e-4),
+    ),
+    ("lenet5", 4_300): (
+        Settings("adam", 0.002, 0.1, 0.05, headroom=8),
+        Settings("adam", 0.01, 0.05, 0.1),
+        sgd(0.04, 0.05, 0.1, 5e-4),
+    ),
 }
 
 
@@ -105,3 +126,24 @@ def run(
 
 if __name__ == "__main__":
     serve(run)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="has mnist/")
+    parser.add_argument("--only", nargs="+", choices=EPOCHS, default=list(EPOCHS))
+    parser.add_argument("--validate", action="store_true")
+    args, rows = parser.parse_args(), []
+
+    def three(*job: Any) -> dict[str, list[float]]:
+        runs = call_all([(*job, seed, args.data, args.validate) for seed in range(3)], CORES)
+        return {key: [found[key] for found in runs] for key in runs[0]}
+
+    dense = {name: three(name, 0, "dense", *DENSE[name]) for name in args.only}
+    for (name, values), settings in ROWS.items():
+        if name not in args.only:
+            continue
+        ours, *rivals = (three(name, values, *pair, EPOCHS[name]) for pair in zip(SIDES, settings))
+        errors = [mean_and_spread(side["error"]) for side in (ours, *rivals, dense[name])]
+        rows.append([TITLES[name], f"{values:,}", f"{ours['peak'][0]:,}", *errors])
+        if "bytes" in ours:
+            size, error = max(ours["bytes"]), mean_and_spread(ours["shipped"])
+            print(f"{values:,} values as a file: at most {size:,} bytes, with {error}% error")
+    print_table(["Net", "Values", "Peak values", "Seeded", "Narrower", "Pruned", "Dense"], rows)

@@ -69,7 +69,9 @@ class Gpt2(gluon.Block):
         self.wte, self.wpe = nn.Embedding(words, width), nn.Embedding(config["n_positions"], width)
         self.h, self.ln_f = nn.HybridSequential(), nn.LayerNorm()
         self.h.add(*(Layer(width, config["n_head"]) for _ in range(config["n_layer"])))
-        self.head = nn.Dense(words, use_bias=False, flatten=False, in_units=width, params=self.wte.params)
+        self.head = nn.Dense(
+            words, use_bias=False, flatten=False, in_units=width, params=self.wte.params
+        )
 
     def forward(self, ids: NDArray, first: int = 0) -> NDArray:
         """Scores are computed from place `first` on."""
@@ -99,13 +101,17 @@ def load(folder: Path, budget: float) -> Gpt2:
 def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
     with autograd.record():
         # Its gradient is cross-entropy's, with half as many arrays of the vocabulary's size.
-        output = nd.SoftmaxOutput(net(nd.array(window[:-1])), nd.array(window[None, 1:]), preserve_shape=True)
+        output = nd.SoftmaxOutput(
+            net(nd.array(window[:-1])), nd.array(window[None, 1:]), preserve_shape=True
+        )
     output.backward()
     trainer.step(len(window) - 1)
 
 
 def mean_loss(net: Gpt2, windows: np.ndarray) -> float:
-    losses = (-net(nd.array(w[:-1]))[0].log_softmax().pick(nd.array(w[1:])).asnumpy() for w in windows)
+    losses = (
+        -net(nd.array(w[:-1]))[0].log_softmax().pick(nd.array(w[1:])).asnumpy() for w in windows
+    )
     return float(np.mean(list(losses)))
 
 

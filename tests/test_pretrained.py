@@ -8,6 +8,8 @@ import shutil
 import struct
 import subprocess
 import sys
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,6 +242,8 @@ def test_a_moved_base_and_merging_without_mxnet(tmp_path):
     shutil.move(tmp_path / "model.safetensors", tmp_path / "moved")
     source = """
 import sys
+import zlib
+from pathlib import Path
 sys.modules["mxnet"] = None
 from gluon_seeded.__main__ import main
 try:
@@ -364,3 +368,12 @@ def test_the_base_does_not_become_resident(tmp_path):
     """,
         tmp_path,
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "crc"), [("v3.checkpoint", 434913735), ("v3-5-bits.checkpoint", 337869331)]
+)
+def test_files_of_format_3_keep_their_values(backend, name, crc):
+    """Their base has moved, and lies beside them."""
+    tensors = gs.read(Path(__file__).parent / "fixtures" / name).values()
+    assert zlib.crc32(b"".join(tensor.to_numpy().tobytes() for tensor in tensors)) == crc
