@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import stat
@@ -20,7 +21,7 @@ from .container import PathLike
 from .errors import CheckpointError, require
 
 _MAX_INDEX = 100_000_000
-_in_use: weakref.WeakValueDictionary[bytes, Tensor] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakSet[Tensor] = weakref.WeakSet()
 
 
 def open_base(path: PathLike) -> dict[str, Tensor]:
@@ -86,7 +87,8 @@ def spill(arrays: Iterable[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
 
 def used(tensor: Tensor) -> Tensor:
     """Fix a tensor's identity now, and let files that name it find it."""
-    _in_use[tensor.digest] = tensor
+    tensor.digest  # noqa: B018 (it is computed on first use)
+    _in_use.add(tensor)
     return tensor
 
 
@@ -113,8 +115,9 @@ class Finder:
         return self._tensors
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
-        if not self._is_named and (tensor := _in_use.get(digest)):
-            return tensor
+        for tensor in [] if self._is_named else list(_in_use):
+            if tensor.digest == digest and tensor.is_intact():
+                return tensor
         for tensor in self.tensors().values():
             # A table may have been given more rows.
             if tensor.dtype in KINDS and tensor.shape[1:] == shape[1:] and tensor.digest == digest:
@@ -145,8 +148,13 @@ def tensor_of(value: Any) -> Tensor | None:
 
 
 def refuse_overwriting(path: PathLike) -> None:
-    for file in {tensor.file for tensor in _in_use.values()}:
-        if file.is_at(path) or (
-            file.origin and os.path.realpath(path) == os.path.realpath(file.origin)
-        ):
+    def is_a_base() -> bool:
+        files, real = {tensor.file for tensor in list(_in_use)}, os.path.realpath(path)
+        return any(
+            f.is_at(path) or (f.origin and os.path.realpath(f.origin) == real) for f in files
+        )
+
+    if is_a_base():
+        gc.collect()  # a net that has been dropped may not have been freed yet
+        if is_a_base():
             raise ValueError(f"'{os.fspath(path)}' is the base of a net, and is never written")

@@ -59,6 +59,10 @@ class Tensor:
             self._stamp, self._digest = self._hash()
         return self._digest
 
+    def is_intact(self) -> bool:
+        """Whether its file is as it was when last checked."""
+        return self.file.stamp() == self._stamp
+
     def __repr__(self) -> str:
         return f"<tensor {self.digest.hex()}>"
 

@@ -75,29 +75,20 @@ def _buffer(out: np.ndarray | None, *shape: int) -> np.ndarray:
 def rows(w: Weight, span: slice, out: np.ndarray | None = None) -> np.ndarray:
     """W[span]"""
     out = _buffer(out, span.stop - span.start, w.cols)
-    if not paging.is_paged(w):
+    if paging.is_paged(w):
+        paging.rows(_active, w, span, out.reshape(-1, w.cols))
+    else:
         _active.fill(w, span.start * w.cols, out.reshape(-1))
-        return out
-    for page, part in paging.pages(w, span):
-        _active.fill(
-            part, 0, out.reshape(-1, w.cols)[page.start - span.start :][: part.rows].reshape(-1)
-        )
     return out
 
 
 def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """W[ids]"""
     out = _buffer(out, len(ids), w.cols)
-    if not paging.is_paged(w):
+    if paging.is_paged(w):
+        paging.take_rows(_active, w, ids, out)
+    else:
         _active.take_rows(w, ids, out)
-        return out
-    # Rows that are near each other are read together.
-    order, gap = np.argsort(ids), np.inf if w.base.turned else TILE // 16 / w.cols  # type: ignore[attr-defined]
-    wanted = ids[order]
-    is_far = (np.diff(wanted) > max(gap, 1)) | (np.diff(wanted * w.cols // paging.PAGE) > 0)
-    for run in np.split(order, np.flatnonzero(is_far) + 1) if len(ids) else []:
-        first, last = int(ids[run[0]]), int(ids[run[-1]])
-        out[run] = rows(w, slice(first, last + 1))[ids[run] - first]
     return out
 
 
@@ -105,7 +96,7 @@ def tracked_values(w: Weight, out: np.ndarray | None = None) -> np.ndarray:
     """W.flat[positions]"""
     out = _buffer(out, len(w.delta))
     if len(out):
-        _active.tracked_values(paging.entries(w) if paging.is_paged(w) else w, out)
+        _active.tracked_values(paging.entries(w), out)
     return out
 
 
@@ -113,7 +104,7 @@ def commit(
     w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
 ) -> None:
     """Store an optimizer's update of `tracked_values` in the deltas; see `reference.commit`."""
-    _active.commit(paging.entries(w) if paging.is_paged(w) else w, updated, ages, gains, keep)
+    _active.commit(paging.entries(w), updated, ages, gains, keep)
 
 
 def vector(w: Weight) -> np.ndarray:
@@ -167,42 +158,18 @@ def matmul(
     taps: int = 0,
 ) -> None:
     """out = W @ x, or W.T @ x; see `reference.in_bands`."""
-    if not paging.is_paged(w):
+    if paging.is_paged(w):
+        paging.matmul(_active, w, x, out, groups, transposed, bias, relu, taps)
+    else:
         product = _active.sparse_matmul if is_sparse(w) else _active.matmul
         product(w, x, out, groups, transposed, bias, relu, taps)
-        return
-    if w.base.turned:  # type: ignore[attr-defined]
-        w, transposed = paging.turned(w), not transposed
-    if groups > 1 or w.rows * w.cols <= paging.PAGE:
-        _active.matmul(
-            paging.part(w, slice(0, w.rows)), x, out, groups, transposed, bias, relu, taps
-        )
-        return
-    spare = np.empty_like(out) if transposed and not taps else out
-    for page, part in paging.pages(w, slice(0, w.rows)):
-        if not transposed:
-            _active.matmul(
-                part, x, out[page], 1, False, None if bias is None else bias[page], relu, 0
-            )
-        elif taps or not page.start:
-            _active.matmul(part, x[page], out, 1, True, bias, False, taps)
-        else:
-            _active.matmul(part, x[page], spare, 1, True, None, False, 0)
-            out += spare
-    if transposed and relu:
-        np.maximum(out, 0, out=out)
-
-
-def _bare(w: Weight) -> Any:
-    """For a gradient, which does not depend on the base."""
-    return paging.Part((0, 0, 0), w.rows, w.cols, w.positions, w.delta) if paging.is_paged(w) else w
 
 
 def sampled(
     targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int = 1
 ) -> None:
     """out += (dy @ x.T).flat[w.positions], for one or two (w, out) of the same shape"""
-    targets = [(_bare(w), out) for w, out in targets]
+    targets = [(paging.bare(w), out) for w, out in targets]
     for w, out in targets:
         if w.positions is None:
             _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
@@ -220,7 +187,7 @@ def outer(
     add: bool = True,
 ) -> None:
     """out += (dy @ x.T)[start : start + len(out)], or ="""
-    _active.outer(_bare(w), dy, x, start, out, groups, add)
+    _active.outer(paging.bare(w), dy, x, start, out, groups, add)
 
 
 def depthwise(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,19 +35,74 @@ def is_paged(w: Weight) -> bool:
     return hasattr(w.base, "block")
 
 
-def part(w: Any, rows: slice) -> Any:
+def part(w: Any, span: slice) -> Any:
     """These rows."""
-    start, stop = rows.start * w.cols, rows.stop * w.cols
+    start, stop = span.start * w.cols, span.stop * w.cols
     entries, positions = slice(*w.entries_before(np.array([start, stop]))), w.positions
     if positions is not None:
         positions = positions[entries] - positions.dtype.type(start)
     base = w.base.block(start, stop - start)
-    return Part(base, rows.stop - rows.start, w.cols, positions, w.delta[entries])
+    return Part(base, span.stop - span.start, w.cols, positions, w.delta[entries])
 
 
-def pages(w: Any, rows: slice) -> Iterator[tuple[slice, Any]]:
-    for span in spans(rows.start, rows.stop, PAGE // w.cols):
-        yield span, part(w, span)
+def pages(w: Any, span: slice) -> Iterator[tuple[slice, Any]]:
+    for page in spans(span.start, span.stop, PAGE // w.cols):
+        yield page, part(w, page)
+
+
+def rows(loops: ModuleType, w: Weight, span: slice, out: np.ndarray) -> None:
+    for page, piece in pages(w, span):
+        loops.fill(piece, 0, out[page.start - span.start : page.stop - span.start].reshape(-1))
+
+
+def take_rows(loops: ModuleType, w: Any, ids: np.ndarray, out: np.ndarray) -> None:
+    """Rows that are near each other are read together."""
+    order, gap = np.argsort(ids), np.inf if w.base.turned else max(1, TILE // 16 // w.cols)
+    is_far = (np.diff(ids[order]) > gap) | (np.diff(ids[order] * w.cols // PAGE) > 0)
+    for run in np.split(order, np.flatnonzero(is_far) + 1) if len(ids) else []:
+        first, last = int(ids[run[0]]), int(ids[run[-1]])
+        rows(
+            loops,
+            w,
+            slice(first, last + 1),
+            near := np.empty((last + 1 - first, w.cols), np.float32),
+        )
+        out[run] = near[ids[run] - first]
+
+
+def matmul(
+    loops: ModuleType,
+    w: Any,
+    x: np.ndarray,
+    out: np.ndarray,
+    groups: int,
+    transposed: bool,
+    bias: np.ndarray | None,
+    relu: bool,
+    taps: int,
+) -> None:
+    if w.base.turned:
+        w, transposed = turned(w), not transposed
+    if groups > 1 or w.rows * w.cols <= PAGE:
+        loops.matmul(part(w, slice(0, w.rows)), x, out, groups, transposed, bias, relu, taps)
+        return
+    spare = np.empty_like(out) if transposed and not taps else out
+    for page, piece in pages(w, slice(0, w.rows)):
+        if not transposed:
+            shift = None if bias is None else bias[page]
+            loops.matmul(piece, x, out[page], 1, False, shift, relu, 0)
+        elif taps or not page.start:
+            loops.matmul(piece, x[page], out, 1, True, bias, False, taps)
+        else:
+            loops.matmul(piece, x[page], spare, 1, True, None, False, 0)
+            out += spare
+    if transposed and relu:
+        np.maximum(out, 0, out=out)
+
+
+def bare(w: Weight) -> Any:
+    """Any weight as a gradient's kernel takes it, which does not read the base."""
+    return Part((0, 0, 0), w.rows, w.cols, w.positions, w.delta) if is_paged(w) else w
 
 
 def turned(w: Weight) -> Any:
@@ -65,7 +121,9 @@ def turned(w: Weight) -> Any:
 
 
 def entries(w: Weight) -> Any:
-    """A column of the tracked values. Their base is read once for each set of positions."""
+    """Any weight as the optimizer's kernels take it. Its base is read once for each selection."""
+    if not is_paged(w):
+        return w
 
     def gather(positions: np.ndarray) -> Block:
         w.base.gather(positions, values := np.empty(len(positions), np.float32))
