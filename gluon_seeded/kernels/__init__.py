@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Collection, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -163,6 +163,15 @@ def matmul(
     else:
         product = _active.sparse_matmul if is_sparse(w) else _active.matmul
         product(w, x, out, groups, transposed, bias, relu, taps)
+
+
+def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
+    """`matmul(x, out, bias)` with its choices made once, for many small products."""
+    if paging.is_paged(w):
+        return lambda x, out, bias: matmul(w, x, out, 1, transposed, bias)
+    product = _active.sparse_matmul if is_sparse(w) else _active.matmul
+    plain = paging.Part(w.base, w.rows, w.cols, w.positions, w.delta)
+    return lambda x, out, bias: product(plain, x, out, 1, transposed, bias, False, 0)
 
 
 def sampled(

@@ -283,8 +283,8 @@ def lstm(
     hidden: np.ndarray,
     memory: np.ndarray,
 ) -> None:
-    """One step from the `old` memory. `gates` are four rows of inputs, and become activations."""
-    enter, keep, candidate, leave = gates
+    """One step from the `old` memory. `gates` are four blocks of inputs, and become activations."""
+    enter, keep, candidate, leave = gates.reshape(4, *old.shape)
     gates += fed
     for gate in (enter, keep, leave):
         sigmoid(gate)
@@ -302,8 +302,8 @@ def lstm_backward(
     out: np.ndarray,
 ) -> None:
     """out = the gradient of the gates' inputs. `d_memory` becomes that of the old memory."""
-    enter, keep, candidate, leave = gates
-    through = d_hidden * leave
+    enter, keep, candidate, leave = gates.reshape(4, *old.shape)
+    out, through = out.reshape(4, *old.shape), d_hidden * leave
     d_memory += through * (1 - squashed * squashed)
     entered = d_memory * enter
     d_memory *= keep

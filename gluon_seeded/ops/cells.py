@@ -1,7 +1,8 @@
 """The gates of one time step of each recurrent cell, on arrays of (units, batch).
 
 `forward` takes the gates' inputs and the old state, fills the new one, and leaves in `gates` what
-`backward` needs. That takes the new state's gradients, and writes the input's share to `out`.
+`backward` needs. That may overwrite the new state's gradients, and
+writes the input's share to `out`.
 """
 
 from __future__ import annotations
@@ -65,8 +66,8 @@ class Lstm:
 
     def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> np.ndarray:
         hidden, memory = new
-        squashed, parts = np.empty_like(memory), (gates.reshape(4, -1), old[1].ravel())
-        kernels.lstm(*parts, squashed.ravel(), fed.reshape(4, -1), hidden.ravel(), memory.ravel())
+        squashed = np.empty(memory.shape, np.float32)
+        kernels.lstm(gates, old[1], squashed, fed, hidden, memory)
         if self._clip is not None:
             low, high = self._clip
             np.minimum((np.fmax if self._clip_nan else np.maximum)(memory, low), high, out=memory)
@@ -76,8 +77,8 @@ class Lstm:
     def backward(
         self, gates: np.ndarray, squashed: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        d_memory, parts = heads[1].copy(), (gates.reshape(4, -1), old[1].ravel(), squashed.ravel())
-        kernels.lstm_backward(*parts, heads[0].ravel(), d_memory.ravel(), out.reshape(4, -1))
+        d_memory = heads[1]
+        kernels.lstm_backward(gates, old[1], squashed, heads[0], d_memory, out)
         if self._clip is not None:
             enter, keep, candidate, _ = gates.reshape(4, *d_memory.shape)
             unclipped = keep * old[1] + enter * candidate

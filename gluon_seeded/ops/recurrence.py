@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Union
 
 import numpy as np
 
@@ -11,7 +11,7 @@ import mxnet as mx
 from mxnet import nd
 
 from .. import kernels
-from .._mx import graph
+from .._mx import arrays, graph
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
@@ -89,14 +89,15 @@ class _Run:
         self._hidden = _empty(steps, h2r[0].cols, batch) if h2r else states[0][1:]
         self._notes = []
 
-        h2h, *h2r = (_kept(w, steps) for w in (h2h, *h2r))
+        feed, *project = (_product(ctx, w, steps, False) for w in (h2h, *h2r))
         fed, bias = _empty(h2h.rows, batch), kernels.vector(h2h_bias)
-        for t in range(steps):
-            old, new = [s[t] for s in states], [self._hidden[t], *(s[t + 1] for s in states[1:])]
-            device.matmul(ctx, h2h, old[0], fed, bias=bias)
+        self._olds = list(zip(*states))
+        for t, new in enumerate(zip(self._hidden, *(state[1:] for state in states[1:]))):
+            old = self._olds[t]
+            feed(old[0], fed, bias)
             self._notes.append(self._cell.forward(gates[t], fed, old, new))
             if h2r:
-                device.matmul(ctx, h2r[0], new[0], states[0][t + 1])
+                project[0](new[0], states[0][t + 1], None)
             for state in states if ended is not None else []:
                 np.copyto(state[t + 1], state[t], where=ended[t])  # type: ignore[index]
 
@@ -115,20 +116,24 @@ class _Run:
         d_gates = np.empty_like(gates)
         d_fed = np.empty_like(gates) if isinstance(self._cell, Gru) else d_gates
 
-        undo_h2h, *undo_h2r = (_Transposed(ctx, w, len(gates)) for w in (h2h, *h2r))
+        unfeed, *unproject = (_product(ctx, w, len(gates), True) for w in (h2h, *h2r))
         for t in reversed(range(len(gates))):
-            d_outputs[t] += carried[0]
             due = [d_outputs[t], *carried[1:]]
+            due[0] += carried[0]
             if ended is not None:
-                due = [d_outputs[t], *(part.copy() for part in due[1:])]
+                due[1:] = [part.copy() for part in due[1:]]
                 for part in due:
                     np.copyto(part, 0, where=ended[t])
-            inner = [undo_h2r[0].times(due[0]), *due[1:]] if h2r else due
-            old = [state[t] for state in states]
-            fed, direct = self._cell.backward(gates[t], self._notes[t], old, inner, d_gates[t])
+            if h2r:
+                unproject[0](due[0], inner := np.empty_like(self._hidden[t]), None)
+                due[0] = inner
+            fed, direct = self._cell.backward(
+                gates[t], self._notes[t], self._olds[t], due, d_gates[t]
+            )
             if d_fed is not d_gates:
                 d_fed[t] = fed
-            earlier = [undo_h2h.times(fed), *(part for part in direct[1:] if part is not None)]
+            earlier: list[Any] = [_empty(*carried[0].shape), *direct[1:]]
+            unfeed(fed, earlier[0], None)
             if direct[0] is not None:
                 earlier[0] += direct[0]
             for new, part in zip(earlier, carried) if ended is not None else []:
@@ -154,25 +159,14 @@ class _Run:
         return sequence[self._order].transpose(2, 0, 1)
 
 
-class _Transposed:
-    """W.T @ x, for each step of a pass."""
-
-    def __init__(self, ctx: mx.Context, w: Matrix, steps: int) -> None:
-        self._ctx, self._units, self._w = ctx, w.cols, _kept(w, steps)
-        self._is_turned = self._w is not w
-        if self._is_turned:
-            self._w = Matrix.dense(kernels.transpose(self._w.delta.reshape(w.rows, w.cols)))
-
-    def times(self, x: np.ndarray) -> np.ndarray:
-        out = _empty(self._units, x.shape[1])
-        device.matmul(self._ctx, self._w, x, out, transposed=not self._is_turned)
-        return out
-
-
-def _kept(w: Matrix, steps: int) -> Matrix:
-    if steps < 3 or w.size > _KEPT or kernels.is_sparse(w):
-        return w
-    return Matrix.dense(kernels.rows(w, slice(0, w.rows)))
+def _product(ctx: mx.Context, w: Matrix, steps: int, transposed: bool) -> Callable[..., None]:
+    """`(x, out, bias)`, for each step of a pass."""
+    if steps > 2 and w.size <= _KEPT and not kernels.is_sparse(w):
+        values = kernels.rows(w, slice(0, w.rows))
+        w, transposed = Matrix.dense(kernels.transpose(values) if transposed else values), False
+    if arrays.is_host(ctx):
+        return kernels.repeated(w, transposed)
+    return lambda x, out, bias: device.matmul(ctx, w, x, out, 1, transposed, bias)
 
 
 def _empty(*shape: int) -> np.ndarray:

@@ -70,6 +70,8 @@ class _Recurrent(layers.OwnKernel, SeededLayer):
                 outputs.append(output)
                 ends.append(end)
             x = _joined(outputs, 2)
+        if self.skip_states:  # it was given none, so Gluon returns none
+            return arrays.flavoured(_swap_layout(x, options.layout)), []
         stacked = [arrays.flavoured(_joined(parts, 0)) for parts in zip(*ends)]
         return arrays.flavoured(_swap_layout(x, options.layout)), stacked
 

@@ -208,18 +208,23 @@ FUNCTION(depthwise_backward) {
     return finish(call, loops->depthwise_backward, 1);
 }
 
+/* Each array is (units, batch), or has four times the rows. */
+static float *state(Call *call, PyObject *array, int64_t gates) {
+    int64_t rows = gates * call->job.groups;
+    return WRITTEN(call, array, &rows, &call->job.batch);
+}
+
 static void open_gates(Call *call, PyObject *gates, PyObject *old, PyObject *squashed) {
     Job *job = &call->job;
-    job->groups = 4, job->gates = WRITTEN(call, gates, &job->groups, &job->length);
-    job->other = READ(call, old, &job->length), job->squashed = WRITTEN(call, squashed, &job->length);
+    job->other = READ(call, old, &job->groups, &job->batch), job->length = job->groups * job->batch;
+    job->gates = state(call, gates, 4), job->squashed = state(call, squashed, 1);
 }
 
 FUNCTION(lstm) {
     PyObject *gates, *old, *squashed, *fed, *hidden, *memory;
     PARSE("OOOOOO", &gates, &old, &squashed, &fed, &hidden, &memory);
     open_gates(call, gates, old, squashed);
-    job->in = READ(call, fed, &job->groups, &job->length);
-    job->out = WRITTEN(call, hidden, &job->length), job->second = WRITTEN(call, memory, &job->length);
+    job->in = state(call, fed, 4), job->out = state(call, hidden, 1), job->second = state(call, memory, 1);
     return finish(call, loops->lstm, 1);
 }
 
@@ -227,8 +232,7 @@ FUNCTION(lstm_backward) {
     PyObject *gates, *old, *squashed, *d_hidden, *d_memory, *out;
     PARSE("OOOOOO", &gates, &old, &squashed, &d_hidden, &d_memory, &out);
     open_gates(call, gates, old, squashed);
-    job->in = READ(call, d_hidden, &job->length), job->second = WRITTEN(call, d_memory, &job->length);
-    job->out = WRITTEN(call, out, &job->groups, &job->length);
+    job->in = state(call, d_hidden, 1), job->second = state(call, d_memory, 1), job->out = state(call, out, 4);
     return finish(call, loops->lstm_backward, 1);
 }
 
