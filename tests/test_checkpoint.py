@@ -262,7 +262,7 @@ def test_bad_files_are_named_with_their_cause(target, tmp_path):
     assert "load_parameters" in target((FIXTURES / "v1.params").read_bytes())
     assert "load_states" in target((FIXTURES / "v1.states").read_bytes())
     assert "no trainer state" in target((FIXTURES / "v1-float16.checkpoint").read_bytes())
-    assert "version 3" in target(good[:8] + b"\3" + good[9:])
+    assert "version 9" in target(good[:8] + b"\x09" + good[9:])
     assert "another architecture" in target(state_of(mlp(), None, tmp_path / "f"))
     net, trainer = build("regrow-sgd")
     assert "optimizer is SGD" in target(state_of(train(net, trainer, 1), trainer, tmp_path / "f"))

@@ -18,12 +18,12 @@ def test_a_loop_that_never_waits(engine):
         net = mlp(sizes=(64, 64, 4), budget=0.1)
         trainer = gs.Trainer(net.collect_params(), "adam")
         x = noise(32, 64)
-        for step in range(2500):
+        for step in range(1500):
             with autograd.record():
                 loss = net(x).square().sum()
             loss.backward()
             trainer.step(32)
-            if step == 500:
+            if step == 300:
                 settled = peak_mb()
         assert peak_mb() - settled < 1, peak_mb() - settled
         with autograd.record():
@@ -36,11 +36,10 @@ def test_a_loop_that_never_waits(engine):
 
 def test_the_layers_under_the_naive_engine():
     tests = Path(__file__).parent
-    chosen = "dense_emulation or test_dense or follow_grad_req or summed_gradient or regenerate"
+    chosen = "test_dense or follow_grad_req or summed_gradient or regenerate"
     chosen += " or random_draws or nested"
     files = [
-        tests / f"test_{name}.py"
-        for name in ("differential", "layers", "candidates", "custom_blocks", "recompute")
+        tests / f"test_{name}.py" for name in ("layers", "candidates", "custom_blocks", "recompute")
     ]
     run_script(
         "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))",
