@@ -1,7 +1,7 @@
 """Fine-tuning distilgpt2 on the text, beside peft's LoRA and full fine-tuning in stock Gluon.
 
-All sides take the same 120 steps of 128 tokens with Adam, without dropout. Rates were chosen on the
-text's ninth tenth, which --validate judges on. Otherwise the last tenth is the judge.
+All sides take the same 120 steps of 128 tokens with Adam, without dropout. Choose each side's rate with
+--validate, which judges on the text's ninth tenth. Otherwise the last tenth is the judge.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ import numpy as np
 from common import call, print_table, resident_mb, serve
 
 STEPS, VALUES = 120, 589_824  # as many as LoRA trains, at rank 8 on all linear layers
-RATES = {"ours": 3e-4, "lora": 2e-3, "full": 1e-4}
 TITLES = {"ours": "gluon_seeded", "lora": "LoRA, PyTorch", "full": "Full, stock Gluon"}
+TITLES["ours, reselecting"] = "gluon_seeded, with positions that move"
 
 
 def example(name: str) -> Any:
@@ -136,12 +136,15 @@ if __name__ == "__main__":
     serve(run)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="has text/tinyshakespeare.txt")
+    parser.add_argument(
+        "--rates", required=True, nargs=len(TITLES), type=float, help=str([*TITLES])
+    )
     parser.add_argument("--validate", action="store_true")
     args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as work:
         text = str(Path(args.data, "text/tinyshakespeare.txt"))
         folder = call("prepare", work, "distilbert/distilgpt2", text, args.validate)
-        for side, rate in RATES.items():
+        for side, rate in zip(TITLES, args.rates):
             r = call(side, work, rate, folder)
             figures = (
                 f"{r['loss']:.3f}",

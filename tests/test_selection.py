@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_candidates import Spy, pairs
 
 import gluon_seeded as gs
-from gluon_seeded.selection.leaders import Leaders
+from gluon_seeded.selection.leaders import Leaders, positions_in
 from gluon_seeded.selection.start import split_budget
 
 import mxnet as mx
@@ -304,3 +304,25 @@ def test_the_search_from_a_sampled_floor_finds_what_the_tiles_hold(backend, case
     loss.backward()
     trainer.step(4)
     assert found[0] == found[1] and found[0][0]
+
+
+def test_the_share_along_its_cosine():
+    rule = gs.Regrow(share=0.4, total_steps=1000)
+    assert [rule.share_at(step) for step in (0, 425, 850)] == pytest.approx([0.4, 0.2, 0])
+
+
+def test_positions_in_a_tile_of_scattered_rows():
+    table = gs.Tracked("w", (100, 3), *[None] * 3, 0.1, True, None)
+    assert positions_in(table, np.array([2, 50]), np.array([1, 5])).tolist() == [7, 152]
+
+
+def test_dropback_keeps_an_entry_that_a_newcomer_only_equals():
+    weight = gs.get_weight(gluon.ParameterDict(), "weight", (1, 8), "zeros", budget=4)
+    weight.initialize()
+    first = weight.indices
+    trainer = gs.Trainer([weight], "sgd", {"learning_rate": 0.5}, selection=gs.DropBack())
+    with autograd.record():
+        loss = weight.data().sum()
+    loss.backward()
+    trainer.step(1)
+    assert weight.indices.tolist() == first.tolist()

@@ -96,3 +96,55 @@ def test_a_rule_sees_nothing_learned_where_only_decay_acted(delta_decay):
     train(net, gs.Trainer(net.collect_params(), optimizer, **options), 12)
     assert min(nd.max(weight.delta.abs()) for weight in weights(net)) > 0.01
     assert len(seen) == 12 and max(seen) < 0.003 * delta_decay + 1e-6
+
+
+class Scripted(gs.Selection):
+    """Looks at the gradient, and makes a given swap."""
+
+    def __init__(self, swap=None):
+        self.swap, self.seen = swap or gs.Swap(np.array([], int), np.array([], int)), []
+
+    def is_due(self, step):
+        return True
+
+    def select(self, step, pool):
+        self.seen = [[tile.copy() for _, tile in weight.tiles()] for weight in pool]
+        return [self.swap] * len(pool)
+
+
+def test_a_limit_that_is_not_reached_leaves_the_candidates_as_they_are():
+    weight, rule = lone(), Scripted()
+    trainer = gs.Trainer([weight], "sgd", selection=rule, clip_global_norm=100)
+    push(weight, 3)
+    trainer.step(1)
+    assert rule.seen[0][0].max() == 3
+
+
+def test_first_deltas_and_kept_gradients_follow_their_positions():
+    weight = lone()
+    old, free = weight.indices, np.setdiff1d(range(8), weight.indices)
+    rule = Scripted(gs.Swap(np.array([0, 1]), free[[3, 0]], np.array([7, 9])))
+    trainer = gs.Trainer([weight], "sgd", {"learning_rate": 0.5}, selection=rule)
+    push(weight, 2)
+    trainer.step(1)
+    assert weight.data().asnumpy().flat[[free[3], free[0], *old]].tolist() == [7, 9, 0, 0, -1, -1]
+    assert_array_equal(weight.grad().asnumpy(), 2 * np.isin(weight.indices, old))
+
+
+def test_the_kl_terms_candidates_are_from_before_the_update():
+    seen = []
+    for rate in (1e-9, 1):
+        layer = gs.nn.VariationalDense(4, in_units=4, use_bias=False, budget=0.5, seed=1)
+        layer.initialize()
+        layer.log_variance.restore(
+            layer.log_variance.slice.matrix._replace(positions=np.arange(8, dtype="I"))
+        )
+        rule = Scripted()
+        trainer = gs.Trainer([layer.log_variance], "sgd", {"learning_rate": rate}, selection=rule)
+        with autograd.record():
+            loss = layer.kl()
+        loss.backward()
+        layer.weight.delta[:] = rate  # as another trainer's update would
+        trainer.step(1)
+        seen.append(rule.seen[0][0])
+    assert seen[0].any() and (seen[0] == seen[1]).all()
