@@ -1,7 +1,7 @@
 """Fine-tuning distilgpt2 on the text, beside peft's LoRA and full fine-tuning in stock Gluon.
 
-All sides take the same 120 steps of 128 tokens with Adam, without dropout. Choose each side's rate with
---validate, which judges on the text's ninth tenth. Otherwise the last tenth is the judge.
+All sides take the same 120 steps of 128 tokens with Adam, without dropout. Choose each side's rate
+with --validate, which judges on the text's ninth tenth. Otherwise the last tenth is the judge.
 """
 
 from __future__ import annotations

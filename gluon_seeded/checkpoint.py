@@ -105,6 +105,7 @@ def load_checkpoint(
             stored,
             bases.Finder.for_file(path, content, base),
         )
+        base_names = dict(content.get("base", {}).get("names", {}))
         restore_trainer = trainer and saving.prepare(
             state_of(trainer), content.get("trainer"), stored, incoming
         )
@@ -113,6 +114,9 @@ def load_checkpoint(
             [(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)]
         )
     _commit(incoming, restore_trainer)
+    for name, param in blocks.named_parameters(net).items():
+        if name in base_names and not hasattr(param, "base_values"):
+            param.base_name = base_names[name]
 
 
 @uninterrupted

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from . import kernels, reader
-from .codec import bases, container, params, safetensors
+from .codec import CheckpointError, bases, container, params, safetensors
 from .codec.container import PathLike
 from .codec.params import Contents
 from .core import Matrix
@@ -37,9 +37,19 @@ def merge(checkpoint: PathLike, out: PathLike, *, base: PathLike | None = None) 
     originals = saved.finder.tensors() if saved.base_names else {}
     if {bases.is_params(tensor.file) for tensor in originals.values()} == {suffix == ".params"}:
         tensors = {name: _copied(tensor) for name, tensor in originals.items()}
+        claims: dict[str, str] = {}
         for name, value in saved.values.items():
-            key, turn = saved.base_names.get(name, (name, False))
-            tensors[key] = _merged(value, turn)
+            keys, turn = saved.base_names.get(name, ([name], False))
+            own = bases.tensor_of(value)
+            if own and getattr(originals.get(keys[0]), "digest", None) != own.digest:
+                raise CheckpointError(f"The base has no '{keys[0]}' that '{name}' was tuned from")
+            for key in keys:
+                if saved.values[claims.setdefault(key, name)] is not value:
+                    raise ValueError(
+                        f"'{claims[key]}' and '{name}' both came from '{key}'; "
+                        f"merge into another format than {suffix}"
+                    )
+                tensors[key] = _merged(value, turn)
     else:
         tensors = {name: _merged(value, False) for name, value in saved.values.items()}
     with container.replacing(out) as file:

@@ -46,10 +46,10 @@ class Contents(NamedTuple):
     finder: bases.Finder
 
     @property
-    def base_names(self) -> dict[str, tuple[str, bool]]:
-        """Each Parameter's name in the base, and whether it is transposed there."""
+    def base_names(self) -> dict[str, tuple[list[str], bool]]:
+        """Each Parameter's names in the base, and whether it is transposed there."""
         names = self.header.get("base", {}).get("names", {})
-        return {name: (str(key), bool(turn)) for name, (key, turn) in names.items()}
+        return {name: ([key, *more], bool(turn)) for name, (key, turn, *more) in names.items()}
 
 
 def read(path: container.PathLike, *, base: container.PathLike | None = None) -> dict[str, Tensor]:

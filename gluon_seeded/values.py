@@ -96,4 +96,7 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
             values[param] = checked(param, value_of(theirs[name]), "the source")
         except ValueError as error:
             raise ValueError(f"copy_weights: '{name}': {error}") from None
+    for param, origin in origins.items():
+        notes = {k: v for k, v in vars(origin).items() if k in ("base_name", "base_values")}
+        vars(param).update(notes)
     commit(values, next((param.list_ctx() for param in theirs.values()), None))

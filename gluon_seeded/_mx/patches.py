@@ -63,6 +63,13 @@ def load_parameters(stock: Any, net: Block, *args: Any, **kwargs: Any) -> Any:
         return _loading(params, stock)(net, *args, **kwargs)
 
 
+@wraps(ParameterDict)
+def save(stock: Any, params: ParameterDict, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(param, Virtual) for param in params.values()):
+        bases.refuse_overwriting(filename)
+    return stock(params, filename, *args, **kwargs)
+
+
 @wraps(Block)
 def save_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> Any:
     """The stock method would empty a base before it wrote records that need it."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import json
 import os
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,13 @@ _in_use: weakref.WeakSet[Tensor] = weakref.WeakSet()
 
 def open_base(path: PathLike) -> dict[str, Tensor]:
     """The tensors of a `.params` or safetensors file, an index of shards, or a folder with one."""
-    path = Path(os.path.abspath(os.path.expanduser(path)))
+    tensors = _open_base(Path(os.path.abspath(os.path.expanduser(path))))
+    for tensor in tensors.values():
+        tensor.siblings = tensors
+    return tensors
+
+
+def _open_base(path: Path) -> dict[str, Tensor]:
     with container.blaming(path):
         if path.is_dir():
             patterns = "*.safetensors.index.json", "*.safetensors", "*.params"
@@ -98,7 +105,8 @@ class Finder:
     def __init__(self, base: PathLike | None = None, guesses: Iterable[Any] = ()) -> None:
         self._is_named = base is not None
         self._paths = [base] if base is not None else [path for path in guesses if path]
-        self._tensors: dict[str, Tensor] | None = None
+        self._opened: dict[PathLike, dict[str, Tensor]] = {}
+        self._found: Tensor | None = None
 
     @classmethod
     def for_file(cls, path: PathLike, content: Mapping[str, Any], base: PathLike | None) -> Finder:
@@ -107,22 +115,35 @@ class Finder:
         return cls(base, [saved, saved and Path(path).parent / Path(saved).name])
 
     def tensors(self) -> dict[str, Tensor]:
-        if self._tensors is None:
-            paths = [path for path in self._paths if self._is_named or os.path.exists(path)]
-            where = f", which is no longer at '{self._paths[0]}'" if self._paths else ""
-            require(paths, f"it is a fine-tune of a base{where}; give its path as base=")
-            self._tensors = open_base(paths[0])
-        return self._tensors
+        """All of the base: the one in which the last digest was found."""
+        if self._found is not None and self._found.siblings:
+            return self._found.siblings
+        return next(self._bases())
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
-        for tensor in [] if self._is_named else list(_in_use):
-            if tensor.digest == digest and tensor.is_intact():
-                return tensor
-        for tensor in self.tensors().values():
+        in_use = [] if self._is_named else list(_in_use)
+        in_use.sort(key=lambda tensor: tensor.file.origin not in self._paths)
+        # The others of an open base are tried before it is opened again.
+        near = {id(t.siblings): t.siblings for t in in_use if t.file.origin in self._paths}
+        groups = itertools.chain(
+            [in_use], (base.values() for base in itertools.chain(near.values(), self._bases()))
+        )
+        for tensor in itertools.chain.from_iterable(groups):
             # A table may have been given more rows.
-            if tensor.dtype in KINDS and tensor.shape[1:] == shape[1:] and tensor.digest == digest:
+            is_alike = tensor.dtype in KINDS and tensor.shape[1:] == shape[1:]
+            if is_alike and tensor.is_intact() and tensor.digest == digest:
+                self._found = tensor
                 return used(tensor)
         raise CheckpointError("it is a fine-tune of another base")
+
+    def _bases(self) -> Iterator[dict[str, Tensor]]:
+        paths = [path for path in self._paths if self._is_named or os.path.exists(path)]
+        where = f", which is no longer at '{self._paths[0]}'" if self._paths else ""
+        require(paths, f"it is a fine-tune of a base{where}; give its path as base=")
+        for path in paths:
+            if path not in self._opened:
+                self._opened[path] = open_base(path)
+            yield self._opened[path]
 
 
 class Own:
@@ -154,7 +175,17 @@ def refuse_overwriting(path: PathLike) -> None:
             f.is_at(path) or (f.origin and os.path.realpath(f.origin) == real) for f in files
         )
 
-    if is_a_base():
+    def is_the_only_copy() -> bool:
+        """Whether it holds the values of a net that was converted with `base=True`."""
+        wanted = {(t.shape, t.digest) for t in list(_in_use) if t.file.origin is None}
+        try:
+            held = open_base(path).values() if wanted and os.path.isfile(path) else []
+        except CheckpointError:
+            return False
+        shapes = {shape for shape, _ in wanted if len(shape) > 1}
+        return any(t.shape in shapes and (t.shape, t.digest) in wanted for t in held)
+
+    if is_a_base() or is_the_only_copy():
         gc.collect()  # a net that has been dropped may not have been freed yet
-        if is_a_base():
+        if is_a_base() or is_the_only_copy():
             raise ValueError(f"'{os.fspath(path)}' is the base of a net, and is never written")

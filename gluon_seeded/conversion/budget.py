@@ -12,6 +12,7 @@ import numpy as np
 from mxnet.gluon import Block
 
 from .._mx import blocks
+from ..codec import bases
 from ..core import Matrix, edits
 from ..interrupts import uninterrupted
 from ..selection.regrow import table_worth
@@ -76,12 +77,13 @@ def set_budget(net: Block, budget: float) -> None:
     weights = [param for param in blocks.first_names(net) if isinstance(param, SeededWeight)]
     if not weights:
         raise ValueError("set_budget: the net has no seeded weight; call gs.convert")
-    thawing = all(map(_is_frozen, weights))
-    vectors = [w for w in weights if len(w.shape) == 1 and (thawing or _count(w) == _size(w))]
+    # A weight on a base has no budget only for as long as its `grad_req` is null.
+    thawed = set(weights if all(map(_is_frozen, weights)) else filter(_was_unfrozen, weights))
+    vectors = [w for w in weights if len(w.shape) == 1 and (w in thawed or _count(w) == _size(w))]
     matrices = [
         w
         for w in weights
-        if w not in vectors and not _is_pinned(w) and (thawing or not _is_frozen(w))
+        if w not in vectors and not _is_pinned(w) and (w in thawed or not _is_frozen(w))
     ]
     fixed = [
         (_size(w) if w in vectors else _count(w), _size(w)) for w in weights if w not in matrices
@@ -95,7 +97,7 @@ def set_budget(net: Block, budget: float) -> None:
         total = sum(count for weight, count in zip(matrices, counts) if weight.is_ready)
     changed = dict(zip(ready, _resized(ready, total)))
     changed.update(
-        {w: edits.grown(w.slice.read(), _size(w)) for w in vectors if thawing and w.is_ready}
+        {w: edits.grown(w.slice.read(), _size(w)) for w in vectors if w in thawed and w.is_ready}
     )
     plan(matrices, budget, counts)
     plan(vectors, 1.0, None)
@@ -143,6 +145,11 @@ def _count(weight: SeededWeight) -> int:
 
 def _is_frozen(weight: SeededWeight) -> bool:
     return not len(weight.slice) if weight.is_ready else weight.settings.budget == 0
+
+
+def _was_unfrozen(weight: SeededWeight) -> bool:
+    on_base = weight.is_ready and bases.tensor_of(weight.slice.matrix) is not None
+    return on_base and not len(weight.slice) and weight.slice.grad_req != "null"
 
 
 def _is_pinned(weight: SeededWeight) -> bool:

@@ -33,11 +33,12 @@ def named(net: Block, items: Any, argument: str) -> set[Block | Parameter]:
     return {found for item in items for found in _named(net, everything, item, argument)}
 
 
-def parameters_named(net: Block, items: Any, argument: str) -> set[Parameter]:
+def parameters_named(net: Block, items: Any, argument: str, alone: bool = False) -> set[Parameter]:
+    """With `alone`, a block does not stand for what it shares with one that is not named."""
     found = named(net, items, argument)
-    return {
-        p for item in found for p in (item.params.values() if isinstance(item, Block) else [item])
-    }
+    inside = {p for item in found if isinstance(item, Block) for p in item.params.values()}
+    outside = {p for _, b in blocks.walk(net) if b not in found for p in b.params.values()}
+    return (inside - outside if alone else inside) | {p for p in found if isinstance(p, Parameter)}
 
 
 def choose(

@@ -77,12 +77,16 @@ def convert(
             stacklevel=2,
         )
     fresh, turned = (
-        parameters_named(net, new, "new"),
+        parameters_named(net, new, "new", alone=True),
         parameters_named(net, transposed, "transposed"),
     )
     has_base = base is not None and base is not False
     if not has_base and (fresh or turned or rename):
         raise ValueError("convert: new, transposed and rename describe a base, and there is none")
+    if not budget and fresh:
+        raise ValueError(
+            "convert: budget=0 would freeze the new layers too; give the others grad_req 'null'"
+        )
     if has_base and blocks.is_seeded(net):
         raise ValueError("convert: a base needs a net of stock layers, and this one is seeded")
     loaded = set(blocks.first_names(net)) - fresh if has_base else set()
@@ -104,20 +108,24 @@ def convert(
         elastic = layer is not None and own_code.seeded_class(layer.__class__).is_elastic(layer)
         weights[param] = stand_in(param, Settings(0, own, elastic=elastic))
         biases += [weights[param]] * (is_bias(part) and len(param.shape) == 1)
-        if param in matches:
+        if param in loaded and param in matches:
             weights[param].complete_shape(matches[param].shape)
     if sample is not None:
         _settle_shapes(net, choice.layers, weights, sample)
     if budget and weights:
         # What the user froze on a base needs no deltas.
-        frozen = [weights[p] for p in weights if p in matches and p.grad_req == "null"]
+        frozen = [weights[p] for p in weights if p in loaded and p.grad_req == "null"]
         matrices = [weight for weight in weights.values() if weight not in biases + frozen]
         biases = [bias for bias in biases if bias not in frozen]
         sizes = [max(bias.shape[0], 0) for bias in biases]
         plan(matrices, budget, first_budgets("convert", budget, matrices, list(zip(sizes, sizes))))
         plan(biases, 1.0, None)
 
-    firsts = {p: pretrained.first_values(weights.get(p), found) for p, found in matches.items()}
+    firsts = {
+        p: pretrained.first_values(weights.get(p), found)
+        for p, found in matches.items()
+        if p in loaded
+    }
 
     _replace(
         net, choice, weights, has_base and partial(pretrained.load, net, weights, matches, firsts)

@@ -29,6 +29,8 @@ Rename = Callable[[str], str]
 class Match(NamedTuple):
     tensor: Tensor
     is_turned: bool
+    keys: list[str]
+    """All its names in the base: a tied weight is often saved under each."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +48,7 @@ def match(
     new: Collection[Parameter],
     seeded: Collection[Parameter],
 ) -> dict[Parameter, Match]:
-    """The tensor of each Parameter that is not new, or one error that lists every misfit."""
+    """Each Parameter's tensor, or one error that lists every misfit that is not `new`."""
     names: dict[Parameter, list[str]] = {}
     for name, param in blocks.named_parameters(net).items():
         names.setdefault(param, []).append(name)
@@ -57,22 +59,22 @@ def match(
             raise ValueError("convert: rename and transposed describe a file, and base is True")
         held = [p for p in names if p not in new and parameter.finish_if_given(p)]
         tensors = bases.spill((names[p][0], parameter.saved_values(p).asnumpy()) for p in held)
-        keys, source = {p: names[p][0] for p in held}, "the net's values"
+        keys, source = {p: names[p][:1] for p in held}, "the net's values"
     else:
         tensors, source = bases.open_base(base), f"'{base}'"
         keys = _keys(net, names, list(tensors), rename)
 
     matches, faults = {}, []
     for param, (name, *_) in names.items():
+        is_turned = param in turned and len(param.shape or ()) == 2
+        if param in keys:
+            found = matches[param] = Match(tensors[keys[param][0]], is_turned, keys[param])
         if param in new or (param not in keys and isinstance(param, gluon.Constant)):
             continue
         if param not in keys:
             sought = _renamed(rename, name)
             faults.append(f"{name} is missing" + f" (as '{sought}')" * (sought != name))
             continue
-        found = matches[param] = Match(
-            tensors[keys[param]], param in turned and len(param.shape or ()) == 2
-        )
         if param.shape is not None and not fits(param.shape, found.shape):
             hint = "; is it transposed=?" * fits(param.shape, found.shape[::-1])
             faults.append(f"{name} is {param.shape} in the net, and {found.shape} there{hint}")
@@ -83,17 +85,14 @@ def match(
             f"convert: the net does not fit {source}. Name fresh layers in new=, and map other "
             "names with rename=.\n  " + "\n  ".join(faults)
         )
-    taken = {
-        *keys.values(),
-        *(_renamed(rename, name) for group in names.values() for name in group),
-    }
+    taken = {key for own in keys.values() for key in own}
     # Counters and buffers are often left over, and a matrix is what a missing layer leaves.
     if unused := [
         n for n, t in tensors.items() if n not in taken and t.shape[1:] and n.endswith("weight")
     ]:
         warnings.warn(f"The net has no use for the base's {', '.join(unused)}", stacklevel=3)
-    for found in matches.values():
-        bases.used(found.tensor)
+    for param in matches.keys() - set(new):
+        bases.used(matches[param].tensor)
     return matches
 
 
@@ -103,25 +102,43 @@ def _renamed(rename: Mapping[str, str] | Rename | None, name: str) -> str:
 
 def _keys(
     net: Block, names: dict[Parameter, list[str]], keys: list[str], rename: Any
-) -> dict[Parameter, str]:
-    """By structural name, or else as `export` names them."""
-    plain = {re.sub("^(arg|aux):", "", key): key for key in keys}
-    found = {
-        param: plain.get(key, key)
-        for param, own in names.items()
-        for key in reversed([*(_renamed(rename, name) for name in own), param.name])
-        if key in plain or key in plain.values()
-    }
-    # Full names hold counters, which depend on what else the saving process had built.
-    ours = [param for param in net.collect_params().values() if param in names]
-    is_full = not rename and not any(name in plain for own in names.values() for name in own)
-    if is_full and [_kind(param.name) for param in ours] == list(map(_kind, plain)):
-        return dict(zip(ours, keys))
+) -> dict[Parameter, list[str]]:
+    """By structural name, or else by full name, as `export` and `ParameterDict.save` write it."""
+    known = {**{re.sub("^(arg|aux):", "", key): key for key in keys}, **dict(zip(keys, keys))}
+    found = {}
+    for param, own in names.items():
+        sought = dict.fromkeys(_renamed(rename, name) for name in own)
+        found[param] = [known[key] for key in sought if key in known]
+    if rename or any("." in key for own in found.values() for key in own) or all(found.values()):
+        return {param: own for param, own in found.items() if own}
+    ways = (
+        _by_rank({param: param.name.removeprefix(prefix) for param in names}, keys)
+        for prefix in ("", net.prefix)
+    )
+    return max(*ways, {param: own for param, own in found.items() if own}, key=len)
+
+
+def _by_rank(ours: dict[Parameter, str], keys: list[str]) -> dict[Parameter, list[str]]:
+    """Full names hold counters, which depend on what else the saving process had built.
+
+    So of the names that differ only in their counters, the first meets the first, and so on.
+    """
+    theirs, found = {key: re.sub("^(arg|aux):", "", key) for key in keys}, {}
+    files = _ranked(theirs)
+    for kind, params in _ranked(ours).items():
+        group = files.get(kind, [])
+        if len(group) == len(params):
+            found.update({param: [key] for param, key in zip(params, group)})
+        else:
+            found.update({p: [key] for p in params for key in group if theirs[key] == ours[p]})
     return found
 
 
-def _kind(name: str) -> str:
-    return re.sub(r"\d+", "", name)
+def _ranked(names: Mapping[Any, str]) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = {}
+    for owner in sorted(names, key=lambda owner: list(map(int, re.findall(r"\d+", names[owner])))):
+        groups.setdefault(re.sub(r"\d+", "", names[owner]), []).append(owner)
+    return groups
 
 
 def first_values(weight: SeededWeight | None, found: Match) -> Matrix | np.ndarray:
@@ -143,10 +160,12 @@ def load(
     """Give a converted net its values. `weights` are those that took old Parameters' places."""
     placed = [p for p in matches if parameter.is_initialized(p) or parameter.pending(p)]
     contexts = placed[0].list_ctx() if placed else [mx.current_context()]
+    # These notes are of plain types, so that a dense copy pickles without this package.
+    for old, (tensor, is_turned, (key, *others)) in matches.items():
+        weights.get(old, old).base_name = key if tensor.file.origin else None, is_turned, *others
     for old, value in firsts.items():
-        param, (tensor, is_turned) = weights.get(old, old), matches[old]
-        # These notes are of plain types, so that a dense copy pickles without this package.
-        param.base_name = tensor.name if tensor.file.origin else None, is_turned
+        param = weights.get(old, old)
+        param.base_values = None
         if isinstance(value, Matrix):
             param.restore(value, contexts)
             continue
@@ -182,13 +201,13 @@ def _show_base(net: Block, undo: contextlib.ExitStack) -> None:
     params = list(blocks.first_names(net))
     weights = [p for p in params if isinstance(p, SeededWeight) and p.is_ready]
     weights = [weight for weight in weights if isinstance(weight.slice.matrix.base, Stored)]
-    if not weights:
-        raise ValueError("base_only: the net has no base; give gs.convert one as base=")
+    if not weights or not all(hasattr(weight, "base_values") for weight in weights):
+        raise ValueError("base_only needs a net that gs.convert was given a base= for")
     for weight in weights:
         w = weight.slice.matrix
         undo.enter_context(
             weight.showing(w._replace(positions=np.empty(0, w.position_dtype), delta=w.delta[:0]))
         )
     for param in params:
-        if hasattr(param, "base_values"):
+        if getattr(param, "base_values", None) is not None:
             undo.enter_context(parameter.showing(param, param.base_values))

@@ -49,6 +49,8 @@ class Tensor:
     def __init__(self, file: File, name: str, dtype: np.dtype, shape: tuple[int, ...], offset: int):
         self.file, self.name, self.dtype, self.shape = file, name, dtype, shape
         self.size, self._offset = math.prod(shape), offset
+        self.siblings: dict[str, Tensor] = {}
+        """All the tensors of its base."""
         self._digest: bytes | None = None
         self._stamp: tuple[int, ...] = ()
 
@@ -60,8 +62,11 @@ class Tensor:
         return self._digest
 
     def is_intact(self) -> bool:
-        """Whether its file is as it was when last checked."""
-        return self.file.stamp() == self._stamp
+        try:
+            self.read(0, 0)
+        except RuntimeError:
+            return False
+        return True
 
     def __repr__(self) -> str:
         return f"<tensor {self.digest.hex()}>"

@@ -128,6 +128,7 @@ class Trainer(TrainerBase):
 
     def save_states(self, fname: container.PathLike) -> None:
         """Save the optimizer's state, the entries' ages and the schedules, without pickle."""
+        bases.refuse_overwriting(fname)
         stored = container.Arrays()
         content = {"trainer": saving.describe(self._state, stored)}
         container.write(fname, content, stored, saving.version(content))
