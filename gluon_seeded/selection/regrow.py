@@ -101,12 +101,13 @@ def _likely_floor(pool: Sequence[Tracked], count: int) -> float | None:
     searches = [weight.search for weight in pool if weight.search is not None]
     if len(searches) < len(pool) or not count > 2 * _EXPECTED:
         return None
-    share = _EXPECTED / count
-    counts = [round(share * weight.shape[0] * weight.shape[1]) for weight in pool]
-    if sum(counts) > max(count, TILE):
+    extents = [weight.shape[0] * weight.shape[1] for weight in pool]
+    share = min(_EXPECTED / count, max(count, TILE) / sum(extents))
+    if share * count < _EXPECTED / 20:
         return None
+    counts = [round(share * extent) for extent in extents]
     sizes = np.concatenate([search.probe(n) for search, n in zip(searches, counts)])
-    rank = int(1.25 * _EXPECTED)
+    rank = int(share * count + 5 * math.sqrt(share * count))
     return float(0.999 * np.partition(sizes, -rank)[-rank]) if rank < len(sizes) else 0.0
 
 

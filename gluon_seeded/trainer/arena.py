@@ -61,6 +61,8 @@ class Arena:
         self._optimizer = optimizer
         spans = _spans([len(weight.slice) for weight in indices])
         self.members = {w: Member(w, i, span) for (w, i), span in zip(indices.items(), spans)}
+        if spans[-1].stop > 32 * kernels.TILE:  # its temporaries outweigh the activations
+            memory.favour_size()
         self._home = arrays.host_context(next(iter(indices)).list_ctx()[0])
         self._scratch = arrays.Shared(nd.empty(spans[-1].stop, self._home))
         self._ages = np.zeros(spans[-1].stop, np.uint16)
