@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="timm/resnet18.a1_in1k", help="a folder, or a name on Hugging Face")
-    add("--budget", type=float, default=0.01, help="the share of the values that is trained")
+    add("--budget", type=float, default=0.02, help="the share of the values that is trained")
     add("--steps", type=int, default=120)
     add("--out", type=Path, default=Path("resnet.ckpt"))
     args = parser.parse_args()
@@ -55,7 +55,7 @@ def main() -> None:
     train, test = map(as_images, load_digits())
     net = load(download(args.model), args.budget, classes=10)
     recipe = gs.Recipe(args.steps)
-    trainer = gs.Trainer(net.collect_params(), "adam", {"learning_rate": 1e-3}, recipe=recipe)
+    trainer = gs.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01}, recipe=recipe)
     stream = (batch for _, batch in zip(range(args.steps), batches(train, BATCH, args.steps, 0)))
     fit(net, trainer, stream, lambda step: progress("ResNet", args.steps, step))
     gs.save_checkpoint(args.out, net, bits=6)

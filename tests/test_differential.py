@@ -95,7 +95,9 @@ class Run:
     def backward(self, n):
         for net in (self.net, self.stock):
             with autograd.record():
-                loss = net(self.batch(n)).sin().sum()
+                y = net(self.batch(n))
+                # The sine of a large output would magnify its rounding.
+                loss = (y / (1 + y.abs().max().asscalar())).sin().sum()
             loss.backward()
         for ours, theirs in self.learners:
             if ours.grad_req != "null":
