@@ -122,3 +122,10 @@ def test_files_of_format_2_load_for_ever():
         "Watch",
     ]
     assert gs.summary(fit(*pair, range(7, 20))).stored_values == 200
+
+
+@pytest.mark.parametrize("bits", [2, 4, 6])
+def test_idle_entries_stay_zero(bits):
+    delta = np.r_[np.zeros(5), np.random.default_rng(0).normal(0.3, 1, 95)].astype("f")
+    w = Matrix.dense(delta.reshape(10, 10))
+    assert abs(record.decode(record.encode(w, bits=bits)).delta[:5]).max() < 1e-6

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import zlib
 
@@ -17,9 +18,17 @@ _FITTED = 4  # up to this many bits, the levels are fitted to the deltas
 
 def encode(w: Matrix, bits: int) -> bytes:
     low, high = w.delta.min(), w.delta.max()
+    # Idle entries must stay zero: BatchNorm would magnify any change to a dead channel.
+    has_zeros, steps = low < high and not w.delta.all(), 255 if bits <= _FITTED else (1 << bits) - 1
+    if has_zeros:
+        step = (float(high) - float(low)) / (steps - 1)
+        zero = math.ceil(-float(low) / step)
+        low, high = np.float32(-zero * step), np.float32((steps - zero) * step)
     unit = (w.delta.astype(np.float64) - low) / (float(high) - float(low) or 1)
     if bits <= _FITTED:
         marks = _fitted(unit, 1 << bits)
+        if has_zeros:
+            marks[abs(marks - zero).argmin()] = zero
         symbols, table = (
             np.searchsorted((marks[1:] + marks[:-1]) / 510, unit),
             marks.astype(np.uint8),
