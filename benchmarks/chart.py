@@ -21,12 +21,8 @@ if __name__ == "__main__":
 
     wide = [row for row in rows if row[0].startswith("4 x Dense 4096")]
     for ax, row, label in zip(bars, wide, ("ms per step", "peak memory, MB")):
-        values = [
-            number(row[1]) / ratio for ratio in (number(row[2]), number(row[3]), 1, number(row[4]))
-        ]
-        drawn = ax.bar(
-            ["seeded", "faded", "Gluon", "PyTorch"], values, color=["C0", "C1", "gray", "silver"]
-        )
+        values = [number(row[1]) / ratio for ratio in (number(row[2]), number(row[3]), 1)]
+        drawn = ax.bar(["seeded", "faded", "Gluon"], values, color=["C0", "C1", "gray"])
         ax.bar_label(drawn, fmt="%.0f")
         ax.set(title="4 x Dense 4096, 1% tracked", ylabel=label, ymargin=0.12)
 
