@@ -1,7 +1,7 @@
 """`gs.convert` and `gs.Recipe` with a dense script's own settings, beside that script's rivals.
 
-Images are judged on MNIST's test set, or with --validate on held-out training images. Text is
-judged on its last tenth.
+Images are judged on MNIST's test set, and text on its last tenth. --validate leaves those out, and
+judges on the end of the training data instead.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def run(name: str, side: str, seed: int, data: str, validate: bool) -> list[floa
     task, build, is_text = TASKS[name], getattr(nets, name), name in ("lstm", "transformer")
     if is_text:
         text = np.frombuffer(Path(data, "text/tinyshakespeare.txt").read_bytes(), np.uint8)
-        ids = np.unique(text, return_inverse=True)[1]
+        ids = np.unique(text, return_inverse=True)[1][: len(text) * 9 // 10 if validate else None]
         train, test = (
             np.lib.stride_tricks.sliding_window_view(part, nets.CONTEXT + 1)
             for part in np.split(ids, [len(ids) * 9 // 10])
