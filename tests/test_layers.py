@@ -220,6 +220,15 @@ def test_recurrent_layers(name, layers, both_ways, layout, shape, budget, with_s
     assert_twins(*pair, x, *states, call=lambda net, x, *states: net(x, list(states) or None))
 
 
+@pytest.mark.parametrize(("units", "batch"), [(1, 1), (21, 131), (32, 13)])
+@pytest.mark.parametrize("largest", [0, 1 << 18], ids=["by step", "in one call"])
+def test_both_ways_to_run_an_lstm(loops, units, batch, largest, monkeypatch):
+    monkeypatch.setattr(gs.ops.small_lstm, "LARGEST", largest)
+    x, states = noise(4, batch, 3), [noise(4, batch, units, seed=n) for n in range(2)]
+    pair = twins("LSTM", 0.4, [x], units, 2, bidirectional=True)
+    assert_twins(*pair, x, *states, call=lambda net, x, *states: net(x, list(states)))
+
+
 @pytest.mark.parametrize("name", ["RNNCell", "LSTMCell", "GRUCell"])
 @pytest.mark.parametrize("train", [True, False])
 def test_cells(name, train):
@@ -298,22 +307,3 @@ def test_every_stock_name_and_argument_is_there():
                 )
     assert gs.nn.BatchNorm is gluon.nn.BatchNorm
     assert gs.rnn.BidirectionalCell is gluon.rnn.BidirectionalCell
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "arguments"),
-    [
-        ("MaxPool2D", (3, 5, 9, 8), ()),
-        ("MaxPool2D", (2, 9, 7, 11), (3, 2, 1)),
-        ("MaxPool1D", (1, 3, 20), (4, 1, 2)),
-        ("MaxPool3D", (2, 4, 4, 5, 6), ((1, 2, 3),)),
-    ],
-)
-def test_a_converted_nets_max_pooling(loops, name, shape, arguments, monkeypatch):
-    monkeypatch.setattr(gs.ops.pooling, "_WORTHWHILE", 0)
-    net, stock = gluon.nn.Sequential(), getattr(gluon.nn, name)(*arguments)
-    net.add(gluon.nn.Conv1D(2, 2, in_channels=9), getattr(gluon.nn, name)(*arguments))
-    gs.convert(net, 0.5).initialize()
-    assert net[1]._is_redirected and not gs.to_dense(net)[1]._is_redirected
-    assert_twins(net[1], stock, noise(*shape) - 1)
-    assert_twins(net[1], stock, noise(*shape).round())  # ties

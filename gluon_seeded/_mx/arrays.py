@@ -78,6 +78,12 @@ def writable(array: nd.NDArray) -> np.ndarray:
     return view(array)
 
 
+def vector(array: nd.NDArray, size: int) -> np.ndarray:
+    """`writable`, much sooner, for a float32 vector that no operator is waiting to read."""
+    array.wait_to_read()
+    return view(array, (size,), np.float32)
+
+
 class Shared:
     """A host vector of ours that both MXNet's operators and NumPy use, viewed once and for all."""
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import threading
@@ -55,6 +56,8 @@ _turn = threading.RLock()
 _sweep = Sweep(0, True)
 _sweep_thread: int | None = None
 _collect_at = 0
+_jobs: dict[int, Callable[[], None]] = {}
+_replay = threading.local()  # has its own `jobs` while this thread runs a nested backward
 
 
 def record(
@@ -145,6 +148,20 @@ def run_back(
             target[:] = 0
         if req != _NULL and arrays.is_host(target.ctx):
             arrays.writable(target)  # the outer pass expects a plain layout
+    _finish(_replay.jobs)
+
+
+def epilogue() -> Callable[[Callable[[], None]], None]:
+    """For a forward: a function with which its backward can leave one job until the pass has ended.
+
+    Nodes may run back in any order, but their jobs run in the reverse order of their forwards.
+    """
+    return functools.partial(getattr(_replay, "jobs", _jobs).__setitem__, next(_keys))
+
+
+def _finish(jobs: dict[int, Callable[[], None]]) -> None:
+    for key in sorted(jobs, reverse=True):
+        jobs.pop(key)()
 
 
 def current_sweep() -> Sweep:
@@ -193,12 +210,14 @@ def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
         try:
             check_call(_stock_backward(*arguments))
             settle()
+            _finish(_jobs)
         except MXNetError as error:
             if "_backward_CustomFunction is non-differentiable" in str(error):
                 raise NotImplementedError(_NO_SECOND_ORDER) from None
             raise
         finally:
             _sweep_thread = None
+            _jobs.clear()
     _collect()
     return 0
 
@@ -249,7 +268,11 @@ def _run_backward(outputs: int, inputs: int, handles: Any, reqs: Any, _: int, ke
 def _differentiate(node: _Node, heads: list[nd.NDArray], targets: Targets) -> None:
     if isinstance(node.backward, _Nested):
         _collect()  # the later nodes' inputs, before this one builds its activations
-        return node.backward.backward(heads, targets)
+        outer, _replay.jobs = getattr(_replay, "jobs", _jobs), {}
+        try:
+            return node.backward.backward(heads, targets)
+        finally:
+            _replay.jobs = outer
     on_host = node.shapes is not None or arrays.is_host(heads[0].ctx)
     known: Any = (
         ((shape, np.float32) for shape in node.shapes) if node.shapes else itertools.repeat(())

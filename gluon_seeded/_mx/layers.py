@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from mxnet import gluon
 
 Shape = tuple[int, ...]
+MAX_POOLS = gluon.nn.MaxPool1D, gluon.nn.MaxPool2D, gluon.nn.MaxPool3D
 
 
 class Convolution(NamedTuple):
@@ -31,6 +32,33 @@ class Recurrence(NamedTuple):
     state_clip_max: float | None
     state_clip_nan: bool
     use_sequence_length: bool
+
+
+class Normalization(NamedTuple):
+    axis: int
+    epsilon: float
+    momentum: float
+    is_standard: bool
+    """Whether a BatchNorm has a gamma, and trains with the batch's own statistics."""
+
+
+def normalization(layer: gluon.Block) -> Normalization:
+    options = layer._kwargs
+    is_special = options.get("fix_gamma") or options.get("use_global_stats")
+    is_special = is_special or getattr(layer, "fuse_relu", False)
+    return Normalization(
+        options["axis"], options["eps"], options.get("momentum", 0), not is_special
+    )
+
+
+def max_pooling(layer: gluon.Block) -> tuple[Shape, Shape, Shape] | None:
+    """The kernel, stride and padding, if this is max pooling, channels first and rounding down."""
+    if type(layer) not in MAX_POOLS:
+        return None
+    options = layer._kwargs
+    if options["pooling_convention"] != "valid" or not options["layout"].startswith("NC"):
+        return None
+    return tuple(options["kernel"]), tuple(options["stride"]), tuple(options["pad"])
 
 
 def convolution(layer: gluon.Block) -> Convolution:
@@ -80,6 +108,12 @@ def has_hooks(block: gluon.Block) -> bool:
     return bool(block._forward_hooks or block._forward_pre_hooks)
 
 
+def is_patched(block: gluon.Block) -> bool:
+    """Whether this one block has been given another method, or a monitor of its operators."""
+    own = vars(block)
+    return "forward" in own or "hybrid_forward" in own or own.get("_callback") is not None
+
+
 def count_step(cell: gluon.Block) -> None:
     """What a cell's stock `forward` does first."""
     cell._counter += 1
@@ -89,7 +123,7 @@ def is_unwatched_relu(block: gluon.Block | None) -> bool:
     """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
     if block is None or type(block) is not gluon.nn.Activation:
         return False
-    return block._act_type == "relu" and not has_hooks(block)
+    return block._act_type == "relu" and not (has_hooks(block) or is_patched(block))
 
 
 class OwnKernel:

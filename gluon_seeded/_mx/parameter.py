@@ -50,6 +50,19 @@ def is_initialized(param: gluon.Parameter) -> bool:
     )
 
 
+def holds_floats(param: gluon.Parameter, shape: tuple[int, ...]) -> bool:
+    """Whether this is a stock Parameter that has dense float32 values of this shape by now."""
+    if type(param) is not gluon.Parameter or param._data is None or param._shape != shape:
+        return False
+    return param._stype == param._grad_stype == "default" and param._data[0].dtype is np.float32
+
+
+def finish(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
+    """Give a deferred Parameter its shape, and so its values."""
+    param.shape = shape
+    param._finish_deferred_init()
+
+
 def finish_if_given(param: gluon.Parameter) -> bool:
     """Finish a deferred Parameter that `set_data` has given values, and say whether it was one."""
     given = is_initialized(param)

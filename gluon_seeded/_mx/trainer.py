@@ -107,6 +107,12 @@ def start_step(optimizer: Optimizer, indices: Sequence[int]) -> None:
         optimizer.num_update = max(optimizer.num_update, max(counts) + 1)
 
 
+def count_update(optimizer: Optimizer, index: int) -> int:
+    """Count an update as the optimizer's own method would, and return the index's count."""
+    optimizer._update_count(index)
+    return optimizer._index_update_count[index]
+
+
 def rates(optimizer: Optimizer, index: int) -> tuple[float, float]:
     """The learning rate and weight decay of an index, with schedule and multipliers applied."""
     return optimizer._get_lr(index), optimizer._get_wd(index)

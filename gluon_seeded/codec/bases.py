@@ -107,6 +107,7 @@ class Finder:
         self._paths = [base] if base is not None else [path for path in guesses if path]
         self._opened: dict[PathLike, dict[str, Tensor]] = {}
         self._found: Tensor | None = None
+        self._in_use: dict[bytes, list[Tensor]] | None = None
 
     @classmethod
     def for_file(cls, path: PathLike, content: Mapping[str, Any], base: PathLike | None) -> Finder:
@@ -121,20 +122,26 @@ class Finder:
         return next(self._bases())
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
-        in_use = [] if self._is_named else list(_in_use)
-        in_use.sort(key=lambda tensor: tensor.file.origin not in self._paths)
-        # The others of an open base are tried before it is opened again.
-        near = {id(t.siblings): t.siblings for t in in_use if t.file.origin in self._paths}
-        groups = itertools.chain(
-            [in_use], (base.values() for base in itertools.chain(near.values(), self._bases()))
-        )
-        for tensor in itertools.chain.from_iterable(groups):
+        for tensor in self._candidates(digest):
             # A table may have been given more rows.
             is_alike = tensor.dtype in KINDS and tensor.shape[1:] == shape[1:]
-            if is_alike and tensor.is_intact() and tensor.digest == digest:
+            if is_alike and tensor.digest == digest and tensor.is_intact():
                 self._found = tensor
                 return used(tensor)
         raise CheckpointError("it is a fine-tune of another base")
+
+    def _candidates(self, digest: bytes) -> Iterator[Tensor]:
+        """Those in use, then the others of their bases, and only then what must be opened."""
+        if self._in_use is None:
+            self._in_use = {}
+            tensors = [] if self._is_named else list(_in_use)
+            for tensor in sorted(tensors, key=lambda t: t.file.origin not in self._paths):
+                self._in_use.setdefault(tensor.digest, []).append(tensor)
+        yield from self._in_use.get(digest, [])
+        held = itertools.chain.from_iterable(self._in_use.values())
+        near = {id(t.siblings): t.siblings for t in held if t.file.origin in self._paths}
+        for base in itertools.chain(near.values(), self._bases()):
+            yield from base.values()
 
     def _bases(self) -> Iterator[dict[str, Tensor]]:
         paths = [path for path in self._paths if self._is_named or os.path.exists(path)]

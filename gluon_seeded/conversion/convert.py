@@ -11,7 +11,7 @@ import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks, parameter, pooling
+from .._mx import blocks, parameter, routes
 from ..codec.container import PathLike
 from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
@@ -149,7 +149,7 @@ def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight],
         param.__class__ = parameter.Replaced  # so may a block outside the net
     pool.unite(weights.values())
     blocks.deactivate(net)
-    pooling.mark(net)
+    routes.mark(net)
     if load:
         load()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter
 
-from .._mx import arrays, blocks, parameter, pooling
+from .._mx import arrays, blocks, parameter, routes
 from ..nn import Buffer, VariationalDense
 from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
@@ -35,7 +35,7 @@ def to_dense(net: Block) -> Block:
         custom.restore_forward(block)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
-    pooling.mark(twin)
+    routes.mark(twin)
     return twin
 
 

@@ -12,9 +12,9 @@ from typing import Any, Callable
 import numpy as np
 
 from . import paging, reference
-from .interface import TILE, Base, Weight, position_dtype, spans
+from .interface import NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
 
-__all__ = ["TILE", "Base", "Weight", "position_dtype", "spans"]
+__all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans"]
 
 
 _SPARSE_COST = (3, 200)
@@ -112,6 +112,13 @@ def vector(w: Weight) -> np.ndarray:
     if w.positions is None and w.base.level == 0:
         return w.delta
     return rows(w, slice(0, w.rows)).reshape(-1)
+
+
+def adam(
+    values: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, numbers: Adam
+) -> None:
+    """`nd.adam_update` on vectors, to the same bits."""
+    _active.adam(values, gradient, mean, square, numbers)
 
 
 def accumulate(
@@ -231,6 +238,42 @@ def unpool(table: np.ndarray, winners: np.ndarray, dy: np.ndarray, dx: np.ndarra
     _active.unpool(table, winners, dy, dx)
 
 
+def batch_norm(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    epsilon: float,
+    bounds: tuple[float, float],
+    out: np.ndarray,
+) -> np.ndarray:
+    """Fill `out`, and return the channels' means and variances; see `reference.batch_norm`."""
+    _active.batch_norm(
+        x, gamma, beta, epsilon, bounds, moments := _buffer(None, 2, len(gamma)), out
+    )
+    return moments
+
+
+def batch_norm_backward(x: np.ndarray, gamma: np.ndarray, *more: Any) -> np.ndarray:
+    """Return the slopes of `reference.batch_norm_backward`, which has the other arguments."""
+    _active.batch_norm_backward(x, gamma, *more, slopes := _buffer(None, 2, len(gamma)))
+    return slopes
+
+
+def layer_norm(
+    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, epsilon: float, out: np.ndarray
+) -> np.ndarray:
+    """Fill `out`, and return the rows' means and variances."""
+    _active.layer_norm(x, gamma, beta, epsilon, moments := _buffer(None, 2, len(x)), out)
+    return moments
+
+
+def layer_norm_backward(x: np.ndarray, gamma: np.ndarray, *more: Any) -> np.ndarray:
+    """Return the summed slopes of `reference.layer_norm_backward`."""
+    slopes = _buffer(None, -(-len(x) // NORM_ROWS), 2, len(gamma))
+    _active.layer_norm_backward(x, gamma, *more, slopes)
+    return slopes.sum(0)
+
+
 def lstm(*arrays: np.ndarray) -> None:
     """One step of an LSTM's gates; see `reference.lstm`."""
     _active.lstm(*arrays)
@@ -238,6 +281,15 @@ def lstm(*arrays: np.ndarray) -> None:
 
 def lstm_backward(*arrays: np.ndarray) -> None:
     _active.lstm_backward(*arrays)
+
+
+def lstm_run(*arrays: np.ndarray) -> None:
+    """All the steps of an LSTM; see `reference.lstm_run`."""
+    _active.lstm_run(*arrays)
+
+
+def lstm_run_back(*arrays: np.ndarray) -> None:
+    _active.lstm_run_back(*arrays)
 
 
 def read(descriptor: int, offset: int, out: np.ndarray) -> bool:

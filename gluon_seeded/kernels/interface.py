@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 TILE = 1 << 17
 """How many values of a weight, or of its dense gradient, exist at once."""
+NORM_ROWS = 32
+"""Layer normalization sums its slopes by blocks of so many rows, whatever the count of threads."""
+
+
+class Adam(NamedTuple):
+    """The numbers of one update, as `nd.adam_update` takes them. No clipping is an infinite one."""
+
+    lr: float
+    wd: float
+    rescale_grad: float
+    clip_gradient: float
+    beta1: float
+    beta2: float
+    epsilon: float
 
 
 class Base(Protocol):

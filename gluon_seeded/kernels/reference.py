@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .interface import TILE, Weight, spans
+from .interface import NORM_ROWS, TILE, Adam, Weight, spans
 
 _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these are larger
 
@@ -63,6 +63,17 @@ def commit(
     w.delta[:] *= np.float32(keep)
     w.delta[:] += change
     ages += ages < np.iinfo(ages.dtype).max
+
+
+def adam(
+    values: np.ndarray, gradient: np.ndarray, mean: np.ndarray, square: np.ndarray, numbers: Adam
+) -> None:
+    """`nd.adam_update`, in place, and rounded as it rounds."""
+    lr, wd, scale, limit, beta1, beta2, epsilon = np.array(numbers, np.float32)
+    one, gradient = np.float32(1), (gradient * scale + values * wd).clip(-limit, limit)
+    mean[:] = beta1 * mean + (one - beta1) * gradient
+    square[:] = beta2 * square + (one - beta2) * gradient * gradient
+    values -= lr * mean / (np.sqrt(square) + epsilon)
 
 
 def accumulate(
@@ -267,6 +278,82 @@ def unpool(table: np.ndarray, winners: np.ndarray, dy: np.ndarray, dx: np.ndarra
     dx[...] = total[:, :-1]
 
 
+def batch_norm(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    epsilon: float,
+    bounds: tuple[float, float],
+    moments: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Normalize x[:, c, :] for each c, whose mean and variance go in `moments`.
+
+    Results below the lower bound become 0, and those above the upper one become that.
+    """
+    moments[:] = x.mean((0, 2)), x.var((0, 2))
+    np.multiply(_standardized(x, moments, epsilon), gamma[:, None], out=out)
+    out += beta[:, None]
+    out[out < bounds[0]] = 0
+    np.minimum(out, bounds[1], out=out)
+
+
+def batch_norm_backward(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    epsilon: float,
+    bounds: tuple[float, float],
+    moments: np.ndarray,
+    dy: np.ndarray,
+    dx: np.ndarray | None,
+    slopes: np.ndarray,
+) -> None:
+    """Fill `dx`, and `slopes` with the gradients of gamma and beta."""
+    unit = _standardized(x, moments, epsilon)
+    unbounded = unit * gamma[:, None] + beta[:, None]
+    dy = np.where((unbounded < bounds[0]) | (unbounded > bounds[1]), np.float32(0), dy)
+    slopes[:] = (dy * unit).sum((0, 2)), dy.sum((0, 2))
+    if dx is not None:
+        slope, shift = slopes[:, :, None] / np.float32(x.size / len(gamma))
+        dx[...] = (dy - shift - unit * slope) * (gamma / np.sqrt(moments[1] + epsilon))[:, None]
+
+
+def layer_norm(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    epsilon: float,
+    moments: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Normalize each row, whose mean and variance go in `moments`."""
+    moments[:] = x.mean(1), x.var(1)
+    out[...] = _standardized(x, moments, epsilon) * gamma + beta
+
+
+def layer_norm_backward(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    epsilon: float,
+    moments: np.ndarray,
+    dy: np.ndarray,
+    dx: np.ndarray | None,
+    slopes: np.ndarray,
+) -> None:
+    """Fill `dx`, and `slopes` with the gradients of gamma and beta for each block of rows."""
+    unit, starts = _standardized(x, moments, epsilon), np.arange(0, len(x), NORM_ROWS)
+    slopes[:, 0], slopes[:, 1] = np.add.reduceat(dy * unit, starts), np.add.reduceat(dy, starts)
+    if dx is not None:
+        head = dy * gamma
+        slope, shift = (head * unit).mean(1, keepdims=True), head.mean(1, keepdims=True)
+        dx[...] = (head - shift - unit * slope) / np.sqrt(moments[1] + epsilon)[:, None]
+
+
+def _standardized(x: np.ndarray, moments: np.ndarray, epsilon: float) -> np.ndarray:
+    return (x - moments[0, :, None]) / np.sqrt(moments[1, :, None] + epsilon)
+
+
 def sigmoid(values: np.ndarray) -> None:
     """In place. Unlike the form with `exp`, it cannot overflow."""
     values *= 0.5
@@ -309,6 +396,38 @@ def lstm_backward(
     d_memory *= keep
     out[0], out[1] = entered * candidate * (1 - enter), d_memory * old * (1 - keep)
     out[2], out[3] = entered * (1 - candidate * candidate), through * squashed * (1 - leave)
+
+
+def lstm_run(
+    turned: np.ndarray,
+    gates: np.ndarray,
+    memory: np.ndarray,
+    squashed: np.ndarray,
+    hidden: np.ndarray,
+) -> None:
+    """`lstm` for each step, fed by `hidden[t] @ turned`. Arrays are (step, batch, units).
+
+    `memory` and `hidden` have one step more, and their first is given.
+    """
+    for t in range(len(gates)):
+        fed = hidden[t] @ turned
+        lstm(gates[t].T, memory[t].T, squashed[t].T, fed.T, hidden[t + 1].T, memory[t + 1].T)
+
+
+def lstm_run_back(
+    weight: np.ndarray,
+    gates: np.ndarray,
+    memory: np.ndarray,
+    squashed: np.ndarray,
+    d_outputs: np.ndarray,
+    carried: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`carried` holds the gradients of the last state's two parts, and ends as the first's."""
+    for t in reversed(range(len(gates))):
+        d_hidden = carried[0] + d_outputs[t]
+        lstm_backward(gates[t].T, memory[t].T, squashed[t].T, d_hidden.T, carried[1].T, out[t].T)
+        carried[0] = out[t] @ weight
 
 
 def read_file(descriptor: int, offset: int, out: np.ndarray) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from mxnet.gluon import nn as _stock
 
+from . import chains  # noqa: F401 (it takes over Sequentials)
 from .buffer import Buffer
 from .convolution import Conv1D, Conv1DTranspose, Conv2D, Conv2DTranspose, Conv3D, Conv3DTranspose
 from .dense import Dense

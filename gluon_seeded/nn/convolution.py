@@ -1,13 +1,14 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mxnet import gluon, nd
 
 from .. import ops
-from .._mx import arrays, deconvolution, layers, pooling
+from .._mx import arrays, deconvolution, layers
+from ..ops.window import Shape
 from ..weight import SeededWeight
 from .layer import SeededLayer, on_weights
 
@@ -18,37 +19,67 @@ class _Convolution(SeededLayer):
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
         self._check_input(x)
-        filters, layout, groups, sizes, extra = layers.convolution(self)
-        window, transposed = ops.Window(*sizes, groups, layout.endswith("C")), extra is not None
-        kernel = window.kernel
-        ndim = x.ndim
-        if ndim != len(layout):
-            raise ValueError(f"{self.name}: the layout is {layout}, but the input is {x.shape}")
-        image = x.as_nd_ndarray()
-        if window.channels_last:
-            image = image.transpose((0, ndim - 1, *range(1, ndim - 1)))
-
-        channels, space = (shape := image.shape)[1], shape[2:]
-        if channels % groups or filters % groups:
+        options, ndim, image = layers.convolution(self), x.ndim, x.as_nd_ndarray()
+        if ndim != len(options.layout):
             raise ValueError(
-                f"{self.name}: {groups} groups do not divide the {channels} channels of an input "
-                f"of shape {x.shape} and the layer's {filters}"
+                f"{self.name}: the layout is {options.layout}, but the input is {x.shape}"
             )
-        space = window.grid_of(space) if extra is None else window.image_of(space, extra)
-        if min(space) < 1:
-            raise ValueError(f"{self.name}: an input of shape {x.shape} is too small for {kernel}")
-        rows, inner = (channels, filters) if transposed else (filters, channels)
-        columns = (*kernel, inner // groups) if window.channels_last else (inner // groups, *kernel)
-        self._fit(weight, (rows, *columns), x)
+        if channels_last := options.layout.endswith("C"):
+            image = image.transpose((0, ndim - 1, *range(1, ndim - 1)))
+        plan = _plan(options, shape := image.shape)
+        if isinstance(plan, str):
+            raise ValueError(f"{self.name}: {plan.format(x.shape)}")
+        self._fit(weight, plan.weight, x)
         if bias is not None and not bias.is_ready:
-            bias.complete_shape((filters,))
+            bias.complete_shape((options.channels,))
 
         relu = layers.is_unwatched_relu(self.act)
-        shift = bias and bias.slice
-        y = ops.convolution(image, weight.slice, shift, window, space, transposed, relu)
-        if window.channels_last:
+        y = ops.run(image, shape, [plan.stage(shape, relu, weight, bias)])
+        if channels_last:
             y = y.transpose((0, *range(2, ndim), 1))
         return arrays.flavoured(y) if relu else self._activate(y)
+
+    def stage(
+        self, shape: Shape, relu: bool, weight: SeededWeight, bias: SeededWeight | None = None
+    ) -> ops.Stage | None:
+        """The layer without its activation, or None if an input of this shape does not fit."""
+        options = layers.convolution(self)
+        if len(shape) != len(options.layout) or options.layout.endswith("C"):
+            return None
+        plan = _plan(options, shape)
+        if isinstance(plan, str) or plan.weight != weight.shape:
+            return None
+        return plan.stage(shape, relu, weight, bias)
+
+
+class _Plan(NamedTuple):
+    window: ops.Window
+    space: Shape
+    transposed: bool
+    weight: Shape
+
+    def stage(
+        self, shape: Shape, relu: bool, weight: SeededWeight, bias: SeededWeight | None
+    ) -> ops.Stage:
+        return ops.convolution(shape, weight.slice, bias and bias.slice, *self[:3], relu)
+
+
+def _plan(options: layers.Convolution, shape: Shape) -> _Plan | str:
+    """For an input with channels first: the shapes, or a complaint with a gap for the input's."""
+    filters, layout, groups, sizes, extra = options
+    window, channels = ops.Window(*sizes, groups, layout.endswith("C")), shape[1]
+    if channels % groups or filters % groups:
+        return (
+            f"{groups} groups do not divide the {channels} channels of an input of shape {{}} "
+            f"and the layer's {filters}"
+        )
+    kernel = window.kernel
+    space = window.grid_of(shape[2:]) if extra is None else window.image_of(shape[2:], extra)
+    if min(space) < 1:
+        return f"an input of shape {{}} is too small for {kernel}"
+    rows, inner = (filters, channels) if extra is None else (channels, filters)
+    columns = (*kernel, inner // groups) if window.channels_last else (inner // groups, *kernel)
+    return _Plan(window, space, extra is not None, (rows, *columns))
 
 
 class Conv1D(_Convolution, gluon.nn.Conv1D):
@@ -75,6 +106,9 @@ class Conv3DTranspose(_Convolution, gluon.nn.Conv3DTranspose):
     """`gluon.nn.Conv3DTranspose` with a seeded weight."""
 
 
+KINDS = Conv1D, Conv2D, Conv3D, Conv1DTranspose, Conv2DTranspose, Conv3DTranspose
+
+
 def _deconvolution(data: nd.NDArray, weight: SeededWeight, **options: Any) -> nd.NDArray:
     """`nd.Deconvolution`, for a user's own Block."""
     x, kernel = data.as_nd_ndarray(), weight.shape[2:]
@@ -90,11 +124,10 @@ def _deconvolution(data: nd.NDArray, weight: SeededWeight, **options: Any) -> nd
         whole = window._replace(pad=(0,) * len(kernel)).image_of(x.shape[2:], (0,) * len(kernel))
         window = window._replace(pad=tuple((n - t + 1) // 2 for n, t in zip(whole, target)))
         space = tuple(target)
-    y = ops.convolution(x, weight.slice, None, window, space, transposed=True)
+    y = ops.run(x, x.shape, [ops.convolution(x.shape, weight.slice, None, window, space, True)])
     if options.get("bias") is not None and options.get("no_bias") is not True:
         y = nd.broadcast_add(y, options["bias"].as_nd_ndarray().reshape(1, -1, *[1] * len(kernel)))
     return arrays.flavoured(y)
 
 
 deconvolution.redirect(_deconvolution)
-pooling.redirect(ops.max_pool)

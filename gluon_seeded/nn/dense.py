@@ -39,10 +39,23 @@ class Dense(SeededLayer, gluon.nn.Dense):
         )
         return arrays.flavoured(y) if relu else self._activate(y)
 
+    def stage(
+        self, shape: tuple[int, ...], relu: bool, weight: SeededWeight, bias: Any = None
+    ) -> ops.Stage | None:
+        """The layer without its activation, or None if an input of this shape does not fit."""
+        if weight.shape != self._weight_shape(shape):
+            return None
+        return ops.dense_stage(
+            shape, weight.slice, bias and bias.slice, layers.flattens(self), relu
+        )
+
+    def _weight_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        features = math.prod(shape[1:] if layers.flattens(self) else shape[-1:])
+        return layers.units(self), features if shape else 0
+
     def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> tuple[int, ...]:
         self._check_input(x)
         shape = x.shape
-        features = math.prod(shape[1:] if layers.flattens(self) else shape[-1:])
         for weight in weights:
-            self._fit(weight, (layers.units(self), features if shape else 0), x)
+            self._fit(weight, self._weight_shape(shape), x)
         return shape

@@ -5,10 +5,12 @@ They take and return classic NDArrays, and trust their caller to have checked sh
 
 from .cells import Elman, Gru, Lstm
 from .convolution import convolution
-from .dense import dense
+from .dense import dense, dense_stage
 from .embedding import embedding
+from .normalization import batch_norm, layer_norm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
+from .stages import Stage, reshaping, run
 from .variational import kl_divergence, variance
 from .window import Window
 
@@ -17,13 +19,19 @@ __all__ = [
     "Elman",
     "Gru",
     "Lstm",
+    "Stage",
     "Window",
+    "batch_norm",
     "convolution",
     "dense",
+    "dense_stage",
     "embedding",
     "kl_divergence",
+    "layer_norm",
     "max_pool",
     "recurrence",
+    "reshaping",
+    "run",
     "unstack",
     "variance",
 ]

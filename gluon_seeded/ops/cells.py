@@ -62,14 +62,14 @@ class Gru:
 
 class Lstm:
     def __init__(self, clip: tuple[float, float] | None, clip_nan: bool) -> None:
-        self._clip, self._clip_nan = clip, clip_nan
+        self.clip, self._clip_nan = clip, clip_nan
 
     def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> np.ndarray:
         hidden, memory = new
         squashed = np.empty(memory.shape, np.float32)
         kernels.lstm(gates, old[1], squashed, fed, hidden, memory)
-        if self._clip is not None:
-            low, high = self._clip
+        if self.clip is not None:
+            low, high = self.clip
             np.minimum((np.fmax if self._clip_nan else np.maximum)(memory, low), high, out=memory)
             np.multiply(gates[-len(memory) :], np.tanh(memory, out=squashed), out=hidden)
         return squashed
@@ -79,9 +79,9 @@ class Lstm:
     ) -> tuple[np.ndarray, list[np.ndarray | None]]:
         d_memory = heads[1]
         kernels.lstm_backward(gates, old[1], squashed, heads[0], d_memory, out)
-        if self._clip is not None:
+        if self.clip is not None:
             enter, keep, candidate, _ = gates.reshape(4, *d_memory.shape)
             unclipped = keep * old[1] + enter * candidate
-            clipped = ~((self._clip[0] <= unclipped) & (unclipped <= self._clip[1]))
+            clipped = ~((self.clip[0] <= unclipped) & (unclipped <= self.clip[1]))
             d_memory[clipped] = out.reshape(4, *d_memory.shape)[:3, clipped] = 0
         return out, [None, d_memory]

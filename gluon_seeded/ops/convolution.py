@@ -8,43 +8,49 @@ from collections.abc import Sequence
 import numpy as np
 
 import mxnet as mx
-from mxnet import nd
 
 from .. import kernels
-from .._mx import arrays, graph
+from .._mx import arrays
 from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
-from ..weight.call import Call
 from ..weight.storage import Slice
 from . import device
+from .stages import Backward, Operands, Stage
 from .window import TABLE, Shape, Unfolding, Window, pixel_table, unfolding
 
 
 def convolution(
-    x: nd.NDArray,
+    shape: Shape,
     weight: Slice,
     bias: Slice | None,
     window: Window,
     space: Shape,
     transposed: bool,
     relu: bool = False,
-) -> nd.NDArray:
+) -> Stage:
     """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's."""
-    call = Call(x.ctx, weight, bias)
-    w, inputs, taps = call.matrices[0], call.input(x), math.prod(window.kernel)
-    y = call.output(len(inputs), window.groups * w.cols // taps if transposed else w.rows, *space)
-    is_depthwise = w.rows == window.groups > 1 and w.cols == taps and arrays.is_host(call.ctx)
-    kind = _Depthwise if is_depthwise and math.prod(space) * taps <= TABLE else _Plain
-    layer = (_Transposed if transposed else kind)(call.ctx, window)
-    layer.forward(w, inputs, None if bias is None else kernels.vector(call.matrices[1]), relu, y)
-    gate = y if relu else None
+    rows, cols, taps = weight.matrix.rows, weight.matrix.cols, math.prod(window.kernel)
+    is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
 
-    def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
-        dy = dy if gate is None else kernels.passed(dy, gate)
-        source = layer.backward(matrices[0], dy, dxs[0])
-        return [source] if bias is None else [source, Whole(np.einsum("ncp->c", _planes(dy)))]
+    def forward(given: Operands) -> Backward:
+        ctx, (w, *shifts), _, x, y = given
+        kind = _Depthwise if is_depthwise and arrays.is_host(ctx) else _Plain
+        layer, gate = (_Transposed if transposed else kind)(ctx, window), y if relu else None
+        layer.forward(w, x, kernels.vector(shifts[0]) if shifts else None, relu, y)
 
-    return call.finish(backward)
+        def backward(
+            matrices: Sequence[Matrix], dy: np.ndarray, dx: np.ndarray | None, _: object
+        ) -> list[Source]:
+            dy = dy if gate is None else kernels.passed(dy, gate)
+            source = layer.backward(matrices[0], dy, dx)
+            return [source] if bias is None else [source, Whole(np.einsum("ncp->c", _planes(dy)))]
+
+        return backward
+
+    channels = window.groups * cols // taps if transposed else rows
+    return Stage(
+        (shape[0], channels, *space), forward, [weight] if bias is None else [weight, bias]
+    )
 
 
 class _Plain:

@@ -16,7 +16,7 @@ from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
 from ..weight.call import Call
 from ..weight.storage import Slice
-from . import device
+from . import device, small_lstm
 from .cells import Elman, Gru, Lstm
 
 Gates = Union[Elman, Gru, Lstm]
@@ -45,7 +45,14 @@ def recurrence(
     """
     call = Call(x.ctx, *cell.weights)
     inputs, firsts = call.input(x), [call.input(part) for part in state]
-    run = _Run(call.ctx, cell.gates, inputs, lengths, reverse)
+    h2h, is_plain = call.matrices[2], len(cell.weights) == 4 and lengths is None
+    is_plain &= isinstance(cell.gates, Lstm) and cell.gates.clip is None
+    is_small = len(inputs) > 2 and h2h.size <= small_lstm.LARGEST and not kernels.is_sparse(h2h)
+    run = (
+        small_lstm.SmallLstm(inputs, reverse)
+        if is_plain and is_small and arrays.is_host(call.ctx)
+        else _Run(call.ctx, cell.gates, inputs, lengths, reverse)
+    )
     y = call.output(*inputs.shape[:2], firsts[0].shape[2])
     run.forward(call.matrices, firsts, y, [call.output(*part.shape) for part in firsts])
     return call.finish_all(run.backward)
@@ -53,7 +60,7 @@ def recurrence(
 
 def unstack(x: nd.NDArray) -> list[nd.NDArray]:
     """The parts along the first axis, which they keep."""
-    return [x] if len(x) == 1 else nd.split(x, num_outputs=len(x), axis=0)
+    return [x] if (count := len(x)) == 1 else [x[n : n + 1] for n in range(count)]
 
 
 class _Run:

@@ -144,18 +144,28 @@ class Arena:
         for member in run:
             kernels.tracked_values(member.weight.slice.read(), scratch[member.span])
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
-        factors = [boost(member) for member in run]
-        grad = run[0].weight.slice.grads[0]
-        if len(run) > 1 or factors[0] is not None:
-            parts = [_gradient(m) if f is None else f * _gradient(m) for m, f in zip(run, factors)]
-            grad, joined = arrays.allocate((span.stop - span.start,), self._home)
-            np.concatenate(parts, out=joined)
         with self._sparing_idle_rows(run[0]):
-            self._optimizer.update_multi_precision(
-                index, self._scratch.part(span), grad, self._state(span)
-            )
+            if optimizers.is_stock_adam(self._optimizer):
+                numbers = optimizers.adam_numbers(self._optimizer, index)
+                means, squares = (state.finished() for state in self._states)
+                for member in run:
+                    own = member.span
+                    kernels.adam(scratch[own], _gradient(member), means[own], squares[own], numbers)
+            else:
+                grad = self._joined_gradient(run, [boost(member) for member in run])
+                self._optimizer.update_multi_precision(
+                    index, self._scratch.part(span), grad, self._state(span)
+                )
         counts = private.update_counts(self._optimizer)
         counts.update({member.index: counts[index] for member in run[1:]})
+
+    def _joined_gradient(self, run: Sequence[Member], factors: list[Any]) -> nd.NDArray:
+        if len(run) == 1 and factors[0] is None:
+            return run[0].weight.slice.grads[0]
+        grad, joined = arrays.allocate((run[-1].span.stop - run[0].span.start,), self._home)
+        parts = [_gradient(m) if f is None else f * _gradient(m) for m, f in zip(run, factors)]
+        np.concatenate(parts, out=joined)
+        return grad
 
     @contextlib.contextmanager
     def _sparing_idle_rows(self, member: Member) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from mxnet import nd
 from mxnet import optimizer as opt
 
 from .. import kernels
+from .._mx import trainer as private
 from ..weight.storage import Slice
 
 _REFUSED = {
@@ -20,6 +22,7 @@ _REFUSED = {
     opt.LBSGD: "keeps gradients outside its state, where they cannot follow their positions",
     opt.contrib.GroupAdaGrad: "keeps one state for each row of a matrix",
 }
+_UPDATES = "update", "update_multi_precision"
 _NO_GAINS = np.empty(0, np.float32)
 _OLDEST = 2**16  # ages stop counting here
 
@@ -34,6 +37,20 @@ def check_supported(optimizer: opt.Optimizer) -> None:
 def is_plain(optimizer: opt.Optimizer) -> bool:
     """Whether one call can update several weights. Nadam, for one, anneals at every call."""
     return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
+
+
+def is_stock_adam(optimizer: opt.Optimizer) -> bool:
+    """Whether `kernels.adam` may stand in. MXNet's operator is several times slower."""
+    return type(optimizer) is opt.Adam and vars(optimizer).keys().isdisjoint(_UPDATES)
+
+
+def adam_numbers(adam: opt.Adam, index: int) -> kernels.Adam:
+    """Count an update, and work out what `Adam.update` would give its operator."""
+    t = private.count_update(adam, index)
+    lr, wd = private.rates(adam, index)
+    lr *= math.sqrt(1 - adam.beta2**t) / (1 - adam.beta1**t)
+    limit = adam.clip_gradient if (adam.clip_gradient or 0) > 0 else math.inf
+    return kernels.Adam(lr, wd, adam.rescale_grad, limit, adam.beta1, adam.beta2, adam.epsilon)
 
 
 def follows_gradient(optimizer: opt.Optimizer) -> bool:

@@ -11,9 +11,11 @@ import numpy as np
 
 from mxnet import autograd, nd
 
+from .. import kernels
+from .._mx import arrays
 from .._mx import trainer as private
 from ..distributed import Cluster
-from ..kernels import is_finite
+from . import optimizers
 from .arena import Arena, Member
 from .reselect import Reselection
 from .slots import SeededSlot, Slot
@@ -45,7 +47,9 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
     """Update, and select if that is due. Whatever can refuse the gradients comes first."""
     optimizer, arena = state.optimizer, state.arena
     seeded = [slot for slot in due if isinstance(slot, SeededSlot)]
-    _refuse_non_finite([slot.name for slot in seeded if not is_finite(slot.gradient_values())])
+    _refuse_non_finite(
+        [slot.name for slot in seeded if not kernels.is_finite(slot.gradient_values())]
+    )
     members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
     step, adaptation = state.steps + 1, state.adaptation
     rates = adaptation.rates(optimizer, step) if adaptation else contextlib.nullcontext()
@@ -91,8 +95,12 @@ def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Memb
 
 def _update(state: State, slot: Slot) -> None:
     values, *others = slot.data()
-    history = state.ordinary_state(slot)
-    state.optimizer.update_multi_precision(slot.index, values, slot.grads()[0], history)
+    optimizer, grad, history = state.optimizer, slot.grads()[0], state.ordinary_state(slot)
+    if optimizers.is_stock_adam(optimizer) and (size := slot.vector_size()):
+        own, slope, mean, square = (arrays.vector(a, size) for a in (values, grad, *history))
+        kernels.adam(own, slope, mean, square, optimizers.adam_numbers(optimizer, slot.index))
+    else:
+        optimizer.update_multi_precision(slot.index, values, grad, history)
     for array in others:
         values.copyto(array)
 

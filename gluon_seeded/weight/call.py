@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Callable
 
 import numpy as np
@@ -16,9 +16,12 @@ from ..core import Matrix
 from ..core.sources import Source
 from .storage import Slice
 
-Backward = Callable[[Sequence[Matrix], np.ndarray, graph.Gradients], Sequence[Source]]
-"""Takes the weights and the output's gradient, fills the inputs', and returns the weights'."""
-ManyBackward = Callable[[Sequence[Matrix], Sequence[np.ndarray], graph.Gradients], Sequence[Source]]
+Backward = Callable[[Sequence[Matrix], np.ndarray, graph.Gradients], Iterable[Source]]
+"""Takes the weights and the output's gradient, fills the inputs', and gives the weights'.
+
+It may stop before weights that do not learn.
+"""
+ManyBackward = Callable[[Sequence[Matrix], Sequence[np.ndarray], graph.Gradients], Iterable[Source]]
 
 _serials = itertools.count()
 
@@ -29,7 +32,7 @@ class Call:
     def __init__(self, ctx: mx.Context, *weights: Slice | None) -> None:
         threads.calm_openmp()
         self._uses = [_Use(weight, ctx) for weight in weights if weight is not None]
-        self.ctx = self._uses[0].slice.contexts[self._uses[0].replica]
+        self.ctx = next((use.slice.contexts[use.replica] for use in self._uses), ctx)
         self.matrices = [use.slice.read() for use in self._uses]
         self._inputs: list[tuple[nd.NDArray, tuple[int, ...]]] = []
         self._results: list[tuple[nd.NDArray, tuple[int, ...]]] = []
@@ -74,10 +77,11 @@ class Call:
         shapes = [shape for _, shape in itertools.chain(self._results, self._inputs, *owned)]
 
         def differentiate(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
-            sources = backward([use.matrix() for use in uses], heads, gradients[:first])
-            theirs = iter(gradients[first:])
-            for use, source, count in zip(uses, sources, counts):
+            theirs, waiting = iter(gradients[first:]), zip(uses, counts)
+            for source in backward([use.matrix() for use in uses], heads, gradients[:first]):
+                use, count = next(waiting)
                 use.receive(source, *itertools.islice(theirs, count))
+                del source  # it holds a gradient of the output's size
 
         if not on_host:
             variables = [variable.copyto(self.ctx) for variable in variables]

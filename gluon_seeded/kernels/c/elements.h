@@ -49,6 +49,27 @@ TASK(commit_task) {
 }
 static void commit(Job *job) { run(commit_task, job, CEIL_DIV(job->w.count, RUN), 32.0 * job->w.count, RUN); }
 
+TASK(adam_task) {
+    OPEN_JOB;
+    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
+    const float *restrict gradient = job->in + first, scale = job->scale, decay = job->decay, high = job->high;
+    const float beta1 = job->beta1, beta2 = job->beta2, rate = job->rate, epsilon = job->epsilon;
+    float *restrict values = job->out + first, *restrict mean = job->moments + first, *restrict square = job->second + first;
+    for (int64_t i = 0; i < n; i++) {
+        float g = gradient[i] * scale + values[i] * decay;
+        g = g > high ? high : g;
+        scratch[i] = g;
+    }
+    for (int64_t i = 0; i < n; i++) scratch[i] = scratch[i] < -high ? -high : scratch[i];
+    for (int64_t i = 0; i < n; i++) {
+        const float g = scratch[i];
+        mean[i] = beta1 * mean[i] + (1 - beta1) * g;
+        square[i] = beta2 * square[i] + (1 - beta2) * g * g;
+        values[i] -= rate * mean[i] / (__builtin_sqrtf(square[i]) + epsilon);
+    }
+}
+static void adam(Job *job) { run(adam_task, job, CEIL_DIV(job->length, RUN), 32.0 * job->length, RUN); }
+
 TASK(accumulate_task) {
     OPEN_JOB;
     const int64_t first = index * RUN, n = MIN(RUN, job->length - first);

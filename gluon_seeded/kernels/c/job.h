@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { CONSTANT, UNIFORM, NORMAL, FLOAT32, FLOAT16, BFLOAT16, KINDS };
-enum { MAX_AXES = 10, MAX_TARGETS = 2 };
+enum { MAX_AXES = 10, MAX_TARGETS = 2, NORM_ROWS = 32 };
 
 /* The values under the deltas. bases.h has the functions of each kind. */
 typedef struct {
@@ -41,8 +41,8 @@ typedef struct {
 typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;
-    const float *in, *other, *bias, *gains, *filters;
-    float *out, *second, *gates, *squashed, *samples[MAX_TARGETS];
+    const float *in, *other, *bias, *gains, *filters, *gamma;
+    float *out, *second, *gates, *squashed, *moments, *slopes, *samples[MAX_TARGETS];
     const int64_t *ids;
     const int32_t *table;
     int32_t *hits;
@@ -50,7 +50,7 @@ typedef struct {
     uint8_t *winners;
     int64_t start, length, batch, groups, gain_count, taps, pixels, places, found;
     int target_count, relu, add;
-    float keep, scale;
+    float keep, scale, epsilon, low, high, rate, decay, beta1, beta2;
     int64_t span, width; /* rows, columns or entries, and batch columns, in a task; the loop sets them */
     int failed;          /* there was no memory for the scratch */
 } Job;
@@ -58,7 +58,9 @@ typedef struct {
 #define EACH_LOOP(DO)                                                                              \
     DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(passed) DO(peaks)      \
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
-    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) DO(spin)
+    DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
+    DO(batch_norm) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
+    DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);
 #define MEMBER(name) Loop name;

@@ -63,6 +63,15 @@ FUNCTION(commit) {
     return finish(call, loops->commit, 1);
 }
 
+FUNCTION(adam) {
+    PyObject *values, *gradient, *mean, *square;
+    PARSE("OOOO(fffffff)", &values, &gradient, &mean, &square, &job->rate, &job->decay, &job->scale, &job->high,
+          &job->beta1, &job->beta2, &job->epsilon);
+    job->out = WRITTEN(call, values, &job->length), job->in = READ(call, gradient, &job->length);
+    job->moments = WRITTEN(call, mean, &job->length), job->second = WRITTEN(call, square, &job->length);
+    return finish(call, loops->adam, 1);
+}
+
 FUNCTION(accumulate) {
     PyObject *gradient, *squares, *sums;
     PARSE("OfOfO", &gradient, &job->scale, &squares, &job->keep, &sums);
@@ -208,6 +217,59 @@ FUNCTION(depthwise_backward) {
     return finish(call, loops->depthwise_backward, 1);
 }
 
+static int64_t two = 2;
+
+static void open_channels(Call *call, PyObject *x, PyObject *gamma, PyObject *beta, PyObject *moments) {
+    Job *job = &call->job;
+    job->in = READ(call, x, &job->batch, &job->groups, &job->pixels);
+    job->gamma = READ(call, gamma, &job->groups), job->bias = READ(call, beta, &job->groups);
+    job->moments = WRITTEN(call, moments, &two, &job->groups);
+    require(call, job->batch > 0 && job->pixels > 0, "an array is empty");
+}
+
+FUNCTION(batch_norm) {
+    PyObject *x, *gamma, *beta, *moments, *out;
+    PARSE("OOOf(ff)OO", &x, &gamma, &beta, &job->epsilon, &job->low, &job->high, &moments, &out);
+    open_channels(call, x, gamma, beta, moments);
+    job->out = WRITTEN(call, out, &job->batch, &job->groups, &job->pixels);
+    return finish(call, loops->batch_norm, 1);
+}
+
+FUNCTION(batch_norm_backward) {
+    PyObject *x, *gamma, *beta, *moments, *dy, *dx, *slopes;
+    PARSE("OOOf(ff)OOOO", &x, &gamma, &beta, &job->epsilon, &job->low, &job->high, &moments, &dy, &dx, &slopes);
+    open_channels(call, x, gamma, beta, moments);
+    job->other = READ(call, dy, &job->batch, &job->groups, &job->pixels);
+    if (dx != Py_None) job->out = WRITTEN(call, dx, &job->batch, &job->groups, &job->pixels);
+    job->slopes = WRITTEN(call, slopes, &two, &job->groups);
+    return finish(call, loops->batch_norm_backward, 1);
+}
+
+static void open_rows(Call *call, PyObject *x, PyObject *gamma, PyObject *moments) {
+    Job *job = &call->job;
+    job->in = READ(call, x, &job->batch, &job->groups), job->gamma = READ(call, gamma, &job->groups);
+    job->moments = WRITTEN(call, moments, &two, &job->batch);
+}
+
+FUNCTION(layer_norm) {
+    PyObject *x, *gamma, *beta, *moments, *out;
+    PARSE("OOOfOO", &x, &gamma, &beta, &job->epsilon, &moments, &out);
+    open_rows(call, x, gamma, moments);
+    job->bias = READ(call, beta, &job->groups), job->out = WRITTEN(call, out, &job->batch, &job->groups);
+    return finish(call, loops->layer_norm, 1);
+}
+
+FUNCTION(layer_norm_backward) {
+    PyObject *x, *gamma, *moments, *dy, *dx, *slopes;
+    PARSE("OOfOOOO", &x, &gamma, &job->epsilon, &moments, &dy, &dx, &slopes);
+    open_rows(call, x, gamma, moments);
+    int64_t blocks = (job->batch + NORM_ROWS - 1) / NORM_ROWS;
+    job->other = READ(call, dy, &job->batch, &job->groups);
+    if (dx != Py_None) job->out = WRITTEN(call, dx, &job->batch, &job->groups);
+    job->slopes = WRITTEN(call, slopes, &blocks, &two, &job->groups);
+    return finish(call, loops->layer_norm_backward, 1);
+}
+
 /* Each array is (units, batch), or has four times the rows. */
 static float *state(Call *call, PyObject *array, int64_t gates) {
     int64_t rows = gates * call->job.groups;
@@ -234,6 +296,36 @@ FUNCTION(lstm_backward) {
     open_gates(call, gates, old, squashed);
     job->in = state(call, d_hidden, 1), job->second = state(call, d_memory, 1), job->out = state(call, out, 4);
     return finish(call, loops->lstm_backward, 1);
+}
+
+/* Returns the count of gates. */
+static int64_t open_run(Call *call, PyObject *gates, PyObject *memory, PyObject *squashed) {
+    Job *job = &call->job;
+    job->squashed = WRITTEN(call, squashed, &job->length, &job->batch, &job->groups);
+    int64_t states = job->length + 1, count = 4 * job->groups;
+    job->gates = WRITTEN(call, gates, &job->length, &job->batch, &count);
+    job->second = WRITTEN(call, memory, &states, &job->batch, &job->groups);
+    return count;
+}
+
+FUNCTION(lstm_run) {
+    PyObject *turned, *gates, *memory, *squashed, *hidden;
+    PARSE("OOOOO", &turned, &gates, &memory, &squashed, &hidden);
+    int64_t count = open_run(call, gates, memory, squashed), states = job->length + 1;
+    job->filters = READ(call, turned, &job->groups, &count);
+    job->out = WRITTEN(call, hidden, &states, &job->batch, &job->groups);
+    return finish(call, loops->lstm_run, job->batch > 0);
+}
+
+FUNCTION(lstm_run_back) {
+    PyObject *weight, *gates, *memory, *squashed, *d_outputs, *carried, *out;
+    PARSE("OOOOOOO", &weight, &gates, &memory, &squashed, &d_outputs, &carried, &out);
+    int64_t count = open_run(call, gates, memory, squashed);
+    job->filters = READ(call, weight, &count, &job->groups);
+    job->in = READ(call, d_outputs, &job->length, &job->batch, &job->groups);
+    job->slopes = WRITTEN(call, carried, &two, &job->batch, &job->groups);
+    job->out = WRITTEN(call, out, &job->length, &job->batch, &count);
+    return finish(call, loops->lstm_run_back, job->batch > 0);
 }
 
 enum { READ_BYTES = 1 << 19 };
@@ -302,7 +394,8 @@ static PyMethodDef functions[] = {
     ENTRY(passed),  ENTRY(peaks),     ENTRY(transpose),      ENTRY(matmul),        ENTRY(sparse_matmul),
     ENTRY(sampled), ENTRY(outer),     ENTRY(depthwise),      ENTRY(depthwise_backward),
     ENTRY(lstm),    ENTRY(lstm_backward), ENTRY(read_file), ENTRY(max_pool), ENTRY(unpool),
-    ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
+    ENTRY(batch_norm), ENTRY(batch_norm_backward), ENTRY(layer_norm), ENTRY(layer_norm_backward), ENTRY(adam),
+    ENTRY(lstm_run), ENTRY(lstm_run_back), ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

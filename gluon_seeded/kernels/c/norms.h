@@ -1,0 +1,144 @@
+/* Batch and layer normalization. `moments` holds the means and then the variances, and `slopes` the
+ * gradients of gamma and then of beta. */
+
+enum { LANES = 256 };
+
+/* Zero if the condition holds. A branch would keep the loop from being vectorized. */
+static inline float unless(int condition, float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return from_bits(bits & (uint32_t)(condition - 1));
+}
+
+/* A task's channels, which are one run of each example: one long plane, or several short ones. Each
+ * lane serves one channel, so the inner loops need no sums across a vector. */
+typedef struct {
+    int64_t first, count, line, pixels;
+} Channels;
+
+static int64_t channels_per_task(const Job *job) { return MAX(1, LANES / job->pixels); }
+
+static Channels channels_of(const Job *job, int64_t index) {
+    const int64_t first = index * channels_per_task(job), count = MIN(channels_per_task(job), job->groups - first);
+    const int64_t line = count * job->pixels;
+    return (Channels){first, count, line, MIN(job->pixels, LANES)};
+}
+
+/* `at` runs over the task's values, and `j` is the lane of each. */
+#define EACH_VALUE(c)                                                                                       \
+    for (int64_t example = 0; example < job->batch; example++)                                              \
+        for (int64_t done = 0, start = (example * job->groups + c.first) * job->pixels; done < c.line; done += LANES) \
+            _Pragma("GCC ivdep") for (int64_t j = 0, at = start + done, n = MIN(LANES, c.line - done); j < n; j++, at++)
+#define EACH_LANE(c, i) for (int64_t j = i * c.pixels; j < (i + 1) * c.pixels; j++)
+
+static float channel_sum(const Channels c, int64_t i, const float *sums) {
+    double total = 0;
+    EACH_LANE(c, i) total += sums[j];
+    return total;
+}
+
+static inline float inverse_deviation(const Job *job, float variance) { return 1 / __builtin_sqrtf(variance + job->epsilon); }
+
+/* The output, before its bounds, is (x - mean) * scale + shift. */
+static void spread_affine(const Job *job, const Channels c, float *mean, float *scale, float *shift) {
+    for (int64_t i = 0, channel = c.first; i < c.count; i++, channel++) {
+        const float factor = job->gamma[channel] * inverse_deviation(job, job->moments[job->groups + channel]);
+        EACH_LANE(c, i) mean[j] = job->moments[channel], scale[j] = factor, shift[j] = job->bias[channel];
+    }
+}
+
+TASK(batch_norm_task) {
+    OPEN_JOB;
+    const Channels c = channels_of(job, index);
+    const float *x = job->in, size = (float)job->batch * job->pixels, low = job->low, high = job->high;
+    float sums[LANES] = {0}, squares[LANES] = {0}, mean[LANES], scale[LANES], shift[LANES], *out = job->out;
+    EACH_VALUE(c) sums[j] += x[at];
+    for (int64_t i = 0; i < c.count; i++) {
+        const float centre = job->moments[c.first + i] = channel_sum(c, i, sums) / size;
+        EACH_LANE(c, i) mean[j] = centre;
+    }
+    EACH_VALUE(c) squares[j] += (x[at] - mean[j]) * (x[at] - mean[j]);
+    for (int64_t i = 0; i < c.count; i++) job->moments[job->groups + c.first + i] = channel_sum(c, i, squares) / size;
+    spread_affine(job, c, mean, scale, shift);
+    EACH_VALUE(c) {
+        const float z = (x[at] - mean[j]) * scale[j] + shift[j];
+        out[at] = unless(z < low, z > high ? high : z);
+    }
+}
+
+TASK(batch_norm_backward_task) {
+    OPEN_JOB;
+    const Channels c = channels_of(job, index);
+    const float *x = job->in, *dy = job->other, size = (float)job->batch * job->pixels, low = job->low, high = job->high;
+    float sums[LANES] = {0}, products[LANES] = {0}, mean[LANES], scale[LANES], shift[LANES], *dx = job->out;
+    spread_affine(job, c, mean, scale, shift);
+#define OPEN_VALUE \
+    const float centred = x[at] - mean[j], z = centred * scale[j] + shift[j], head = unless((z < low) | (z > high), dy[at])
+    EACH_VALUE(c) {
+        OPEN_VALUE;
+        sums[j] += head, products[j] += head * centred;
+    }
+    for (int64_t i = 0, channel = c.first; i < c.count; i++, channel++) {
+        const float inverse = inverse_deviation(job, job->moments[job->groups + channel]);
+        const float d_gamma = job->slopes[channel] = channel_sum(c, i, products) * inverse;
+        const float d_beta = job->slopes[job->groups + channel] = channel_sum(c, i, sums);
+        EACH_LANE(c, i) sums[j] = d_beta / size, products[j] = d_gamma * inverse / size;
+    }
+    if (dx) EACH_VALUE(c) {
+        OPEN_VALUE;
+        dx[at] = (head - sums[j] - centred * products[j]) * scale[j];
+    }
+#undef OPEN_VALUE
+}
+
+static void run_channels(Task task, Job *job) {
+    run(task, job, CEIL_DIV(job->groups, channels_per_task(job)), 32.0 * job->batch * job->groups * job->pixels, 0);
+}
+static void batch_norm(Job *job) { run_channels(batch_norm_task, job); }
+static void batch_norm_backward(Job *job) { run_channels(batch_norm_backward_task, job); }
+
+static float mean_of(const float *values, int64_t n) {
+    vec sums = {0};
+    int64_t i = 0;
+    for (; i + 8 <= n; i += 8) sums += AT(values + i);
+    float sum = SUM(sums);
+    for (; i < n; i++) sum += values[i];
+    return sum / n;
+}
+
+#define EACH_ROW_OF(index) for (int64_t row = index * NORM_ROWS; row < MIN((index + 1) * NORM_ROWS, job->batch); row++)
+
+TASK(layer_norm_task) {
+    OPEN_JOB;
+    const int64_t n = job->groups;
+    EACH_ROW_OF(index) {
+        const float *x = job->in + row * n, mean = job->moments[row] = mean_of(x, n);
+        float *restrict y = job->out + row * n;
+        for (int64_t i = 0; i < n; i++) y[i] = x[i] - mean;
+        const float inverse = inverse_deviation(job, job->moments[job->batch + row] = dot(y, y, n) / n);
+        for (int64_t i = 0; i < n; i++) y[i] = y[i] * inverse * job->gamma[i] + job->bias[i];
+    }
+}
+
+/* Each task has its own pair of slopes, which the caller adds up. */
+TASK(layer_norm_backward_task) {
+    OPEN_JOB;
+    const int64_t n = job->groups;
+    float *restrict unit = scratch, *restrict head = scratch + n;
+    float *restrict d_gamma = memset(job->slopes + 2 * index * n, 0, 2 * n * sizeof(float));
+    EACH_ROW_OF(index) {
+        const float *x = job->in + row * n, *dy = job->other + row * n, mean = job->moments[row];
+        const float inverse = inverse_deviation(job, job->moments[job->batch + row]);
+        for (int64_t i = 0; i < n; i++) unit[i] = (x[i] - mean) * inverse, head[i] = dy[i] * job->gamma[i];
+        for (int64_t i = 0; i < n; i++) d_gamma[i] += dy[i] * unit[i], d_gamma[n + i] += dy[i];
+        if (!job->out) continue;
+        const float shift = mean_of(head, n), slope = dot(head, unit, n) / n;
+        for (int64_t i = 0; i < n; i++) job->out[row * n + i] = (head[i] - shift - unit[i] * slope) * inverse;
+    }
+}
+
+static void run_rows(Task task, Job *job) {
+    run(task, job, CEIL_DIV(job->batch, NORM_ROWS), 32.0 * job->batch * job->groups, 2 * job->groups);
+}
+static void layer_norm(Job *job) { run_rows(layer_norm_task, job); }
+static void layer_norm_backward(Job *job) { run_rows(layer_norm_backward_task, job); }

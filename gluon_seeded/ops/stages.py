@@ -1,0 +1,115 @@
+"""Operators from one array to one array, any series of which is one node of the graph.
+
+A node costs a copy of its input, and a hand-over between MXNet's threads each way.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Callable, NamedTuple, Optional
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import autograd, nd
+
+from .._mx import graph
+from ..core import Matrix
+from ..core.sources import Source
+from ..weight.call import Call
+from ..weight.storage import Slice
+from .window import Shape
+
+
+class Operands(NamedTuple):
+    ctx: mx.Context
+    matrices: Sequence[Matrix]
+    vectors: Sequence[np.ndarray]
+    x: np.ndarray
+    y: np.ndarray
+    """For the stage to fill. It may keep both."""
+
+
+Backward = Callable[
+    [Sequence[Matrix], np.ndarray, Optional[np.ndarray], graph.Gradients], Sequence[Source]
+]
+"""Takes the weights and `dy`, fills `dx` and the vectors' gradients, and returns the weights'."""
+
+
+class Stage(NamedTuple):
+    shape: Shape
+    """Of its output."""
+    forward: Callable[[Operands], Backward]
+    weights: Sequence[Slice] = ()
+    vectors: Sequence[nd.NDArray] = ()
+    """The values of its ordinary Parameters."""
+
+
+class _Taken(NamedTuple):
+    """What backward needs of a stage. Holding an NDArray would keep the graph alive."""
+
+    backward: Backward
+    input_shape: Shape
+    weights: int
+    vectors: slice
+    learns: bool
+
+
+def run(
+    x: nd.NDArray, shape: Shape, stages: Sequence[Stage], matrix: bool = False, read: bool = True
+) -> nd.NDArray:
+    """Pass `x`, which has this shape, through the stages. `matrix` is that of `Call.finish`.
+
+    Without `read`, the first stage has `x` in a form of its own.
+    """
+    call = Call(x.ctx, *(weight for stage in reversed(stages) for weight in stage.weights))
+    values = call.input(x, shape) if read else np.broadcast_to(np.nan, call.note(x, shape))
+    unused, inputs = len(call.matrices), 1
+    is_recording, taken = autograd.is_recording(), []
+    for number, stage in enumerate(stages, 1):
+        matrices = call.matrices[unused - len(stage.weights) : unused]
+        vectors = [call.input(vector) for vector in stage.vectors]
+        y = call.output(*stage.shape) if number == len(stages) else _empty(stage.shape)
+        back = stage.forward(Operands(call.ctx, matrices, vectors, values, y))
+        if is_recording:
+            learns = any(weight.learns for weight in stage.weights)
+            own = slice(inputs, inputs + len(vectors))
+            taken.append(_Taken(back, values.shape, len(matrices), own, learns))
+        values, unused, inputs = y, unused - len(matrices), inputs + len(vectors)
+        del back
+
+    def backward(
+        matrices: Sequence[Matrix], dy: np.ndarray, gradients: graph.Gradients
+    ) -> Iterator[Source]:
+        """Last stage first, so that each one's gradient is sampled and freed before the next."""
+        given = iter(matrices)
+        for number, stage in reversed(list(enumerate(taken))):
+            is_wanted = any(earlier.learns for earlier in taken[:number]) or any(
+                gradient is not None for gradient in gradients[: stage.vectors.start]
+            )
+            dx = _empty(stage.input_shape) if number and is_wanted else gradients[0]
+            own = list(itertools.islice(given, stage.weights))
+            yield from stage.backward(own, dy, dx, gradients[stage.vectors])
+            if dx is None:
+                return
+            dy = dx
+
+    return call.finish(backward, matrix)
+
+
+def reshaping(shape: Shape) -> Stage:
+    def backward(_: object, dy: np.ndarray, dx: np.ndarray | None, __: object) -> list[Source]:
+        if dx is not None:
+            dx[...] = dy.reshape(dx.shape)
+        return []
+
+    def forward(given: Operands) -> Backward:
+        given.y[...] = given.x.reshape(shape)
+        return backward
+
+    return Stage(shape, forward)
+
+
+def _empty(shape: Shape) -> np.ndarray:
+    return np.empty(shape, np.float32)

@@ -1,0 +1,177 @@
+"""Neighbouring layers as one node, and the stock layers that run on this package's loops."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, assert_twins, copy_into, noise, perturb, values
+
+import gluon_seeded as gs
+from gluon_seeded._mx import graph
+from gluon_seeded.nn import chains
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from mxnet.gluon.model_zoo.vision.mobilenet import RELU6
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    """One item for each node of ours that is recorded."""
+    seen, record = [], graph.record
+    monkeypatch.setattr(graph, "record", lambda *args: (seen.append(1), record(*args)))
+    return seen
+
+
+def twins(build, x, kind=nn.HybridSequential):
+    net, stock = kind(), kind()
+    net.add(*build()), stock.add(*build())
+    gs.convert(net, 0.5, sample=x).initialize(mx.init.Xavier())
+    net(x)
+    for number, param in enumerate(net.collect_params(".*(gamma|beta)").values()):
+        param.set_data(3 * noise(*param.shape, seed=number))
+    return perturb(net), copy_into(stock, net)
+
+
+def assert_same_state(net, stock):
+    for ours, theirs in zip(values(net), values(stock)):
+        assert_close(ours, theirs)
+
+
+def convnet():
+    return [
+        nn.Conv2D(6, 3, padding=1, use_bias=False),
+        nn.BatchNorm(momentum=0.7),
+        RELU6(),
+        nn.MaxPool2D(),
+        nn.Conv2D(6, 3, groups=6),
+        nn.Activation("relu"),
+        nn.Conv2DTranspose(5, 2, use_bias=False),
+        nn.BatchNorm(epsilon=0.1, center=False),
+        nn.Activation("relu"),
+        nn.Flatten(),
+        nn.Dense(9, "relu"),
+        nn.LayerNorm(epsilon=0.1),
+        nn.Dense(300, "relu"),
+        nn.BatchNorm(),
+    ]
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, nn.HybridSequential])
+@pytest.mark.parametrize("grad_req", ["write", "add"])
+def test_a_chain_is_one_node_and_equals_the_stock_layers(loops, nodes, kind, grad_req):
+    net, stock = twins(convnet, x := noise(7, 3, 19, 17) + 2, kind)
+    for each in (net, stock):
+        each.collect_params(".*(weight|bias|gamma)").setattr("grad_req", grad_req)
+    assert_twins(net, stock, x, passes=2)
+    assert len(nodes) == 2
+    assert_same_state(net, stock)
+    assert_close(net(x), stock(x))
+    assert_same_state(net, stock)
+
+
+@pytest.mark.parametrize("frozen", range(0, 14, 3))
+def test_backward_stops_at_the_first_layer_that_learns(frozen):
+    net, stock = twins(convnet, x := noise(7, 3, 8, 8))
+    for layer in (*net[:frozen], *stock[:frozen]):
+        layer.collect_params().setattr("grad_req", "null")
+    assert_twins(net, stock, x, input_grad=False)
+    assert_same_state(net, stock)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: nn.BatchNorm(scale=False),
+        lambda: nn.BatchNorm(use_global_stats=True),
+        lambda: nn.BatchNorm(axis=2),
+        lambda: nn.LayerNorm(axis=1),
+        lambda: nn.MaxPool1D(ceil_mode=True),
+        lambda: nn.Conv1D(4, 2, activation="tanh"),
+        RELU6,
+    ],
+)
+def test_what_a_chain_does_not_know_is_called(nodes, middle):
+    x = noise(5, 4, 8) * 9
+    net, stock = twins(lambda: [nn.Conv1D(4, 2, use_bias=False), middle(), nn.Dense(3)], x)
+    assert_twins(net, stock, x)
+    assert_same_state(net, stock)
+    assert len(nodes) == 2
+
+
+def test_recording_in_predict_mode_uses_the_running_statistics():
+    net, stock = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.Dense(3)], x := noise(5, 4) + 3)
+    assert_twins(net, stock, x, train=False)
+    assert_same_state(net, stock)
+
+
+@pytest.mark.parametrize("watched", range(4))
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_a_watched_layer_is_called(watched, how):
+    layers = lambda: [nn.Dense(5), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(3)]  # noqa: E731
+    (net, stock), seen = twins(layers, x := noise(6, 4)), []
+    for layer in (net[watched], stock[watched]):
+        if how == "hook":
+            layer.register_forward_hook(lambda _, __, y: seen.append(y))
+        else:
+            layer.forward = lambda x, own=layer.forward: seen.append(y := own(x)) or y
+    with autograd.record():
+        net(x), stock(x)
+    assert_close(*seen)
+
+
+def test_a_layer_that_comes_twice_gets_both_gradients_and_both_statistics():
+    def build():
+        return [nn.Dense(4, use_bias=False), nn.BatchNorm(momentum=0.5)] * 2
+
+    net, stock = twins(build, x := noise(6, 4))
+    assert_twins(net, stock, x, call=lambda net, x: net(net(x)))
+    assert_same_state(net, stock)
+
+
+def test_a_wrong_input_is_refused_by_the_layer_that_it_does_not_fit():
+    net, _ = twins(lambda: [nn.Conv1D(4, 2), nn.Dense(3)], noise(5, 4, 8))
+    with pytest.raises(ValueError, match=f"{net[1].name}: an input of shape .5, 4, 8."):
+        net(noise(5, 4, 9))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "arguments"),
+    [
+        ("MaxPool2D", (3, 5, 9, 8), ()),
+        ("MaxPool2D", (2, 9, 7, 11), (3, 2, 1)),
+        ("MaxPool1D", (1, 3, 20), (4, 1, 2)),
+        ("MaxPool3D", (2, 4, 4, 5, 6), ((1, 2, 3),)),
+        ("BatchNorm", (3, 50, 3, 4), ()),
+        ("BatchNorm", (2, 3, 777), ()),
+        ("LayerNorm", (7, 10, 45), ()),
+    ],
+)
+def test_a_converted_nets_layers_alone(loops, nodes, name, shape, arguments, monkeypatch):
+    monkeypatch.setattr(chains, "_WORTHWHILE", 0)
+    net, stock = gluon.nn.Sequential(), getattr(nn, name)(*arguments)
+    net.add(nn.Conv1D(2, 2, in_channels=9), getattr(nn, name)(*arguments))
+    gs.convert(net, 0.5).initialize(), stock.initialize()
+    net[1](noise(*shape)), stock(noise(*shape))
+    assert_twins(net[1], stock, noise(*shape) - 30)
+    assert_twins(net[1], stock, noise(*shape).round())  # ties
+    assert_twins(gs.to_dense(net)[1], stock, noise(*shape))
+    assert len(nodes) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"wd": 0.1, "clip_gradient": 0.2, "beta1": 0.5}])
+def test_the_adam_kernel_gives_mxnets_own_bits(loops, options):
+    class Inherited(mx.optimizer.Adam):
+        """Any subclass runs MXNet's operator."""
+
+    results = []
+    for optimizer in (mx.optimizer.Adam, Inherited):
+        mx.random.seed(0)
+        net, _ = twins(lambda: [nn.Dense(90, "relu"), nn.LayerNorm()], x := noise(6, 200))
+        trainer = gs.Trainer(net.collect_params(), optimizer(0.01, **options))
+        for _ in range(3):
+            with autograd.record():
+                loss = nd.sin(net(x)).sum()
+            loss.backward()
+            trainer.step(6)
+        results.append(np.concatenate(values(net), axis=None))
+    np.testing.assert_array_equal(*results)
