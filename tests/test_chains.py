@@ -1,5 +1,7 @@
 """Neighbouring layers as one node, and the stock layers that run on this package's loops."""
 
+import gc
+
 import numpy as np
 import pytest
 from helpers import assert_close, assert_twins, copy_into, noise, perturb, values
@@ -102,6 +104,69 @@ def test_recording_in_predict_mode_uses_the_running_statistics():
     net, stock = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.Dense(3)], x := noise(5, 4) + 3)
     assert_twins(net, stock, x, train=False)
     assert_same_state(net, stock)
+
+
+class Rerun(autograd.Function):
+    """Checkpointing, as users write it."""
+
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x):
+        self.x = x.detach()
+        return self.net(x)
+
+    def backward(self, dy):
+        self.x.attach_grad()
+        with autograd.record():
+            y = self.net(self.x)
+        y.backward(dy)
+        return self.x.grad
+
+
+@pytest.mark.parametrize("how", ["predicting", "late gradient", "in a Function"])
+def test_statistics_move_when_the_stock_ones_do(how):
+    pair = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.LayerNorm()], x := noise(5, 4) + 3)
+    x.attach_grad(), gc.collect(), graph._collect()  # a pass waits if any node of ours is alive
+    for net in pair:
+        with autograd.record():
+            y = Rerun(net)(x) if how == "in a Function" else net(x)
+        if how == "late gradient":
+            autograd.grad(y, [net[2].gamma.data()])
+        else:
+            y.backward(train_mode=how != "predicting")
+        nd.waitall()
+    assert_same_state(*pair)
+
+
+def test_layer_norm_of_a_leaf_whose_gradient_is_sparse():
+    net, stock = twins(lambda: [nn.Dense(256), nn.LayerNorm()], x := noise(256, 256))
+    found = []
+    for norm in (net[1], stock[1]):
+        x.attach_grad(stype="row_sparse")
+        with autograd.record():
+            y = norm(x).sin()
+        y.backward()
+        found.append(x.grad.asnumpy())
+    assert_close(*found)
+
+
+def test_adam_state_of_another_type_is_left_to_mxnet_to_refuse():
+    param = gluon.Parameter("bias", shape=8, dtype="float64")
+    param.initialize()
+    with pytest.warns(UserWarning, match="only ordinary"):
+        trainer = gs.Trainer([param], "adam")
+
+    def step():
+        with autograd.record():
+            loss = param.data().sum()
+        loss.backward()
+        trainer.step(1)
+
+    step(), param.cast("float32")
+    with pytest.raises(mx.MXNetError, match="expected float32"):
+        step()
 
 
 @pytest.mark.parametrize("watched", range(4))

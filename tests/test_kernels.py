@@ -165,6 +165,24 @@ def test_commit(loops):
     assert ages.tolist() == [1, 2, 10, 65535]
 
 
+def normalized(x):
+    """All that both normalizations give for a matrix, forward and back."""
+    gamma, planes, (y, dx, z, dz) = x[0], x.reshape(-1, 300, 7), np.empty((4, *x.shape), "f")
+    settings = gamma, gamma, 0.1, (0, 6)
+    moments = kernels.batch_norm(planes, *settings, y := y.reshape(planes.shape))
+    slopes = kernels.batch_norm_backward(planes, *settings, moments, y, dx.reshape(y.shape))
+    moments = kernels.layer_norm(x, gamma, gamma, 0.1, z)
+    return [y, dx, slopes, z, dz, kernels.layer_norm_backward(x, gamma, 0.1, moments, x, dz)]
+
+
+def unrolled(values):
+    gates, weight = values.reshape(15, 50, 200).copy(), noise(200, 50) / 9
+    (hidden, memory, squashed), out = np.zeros((3, 16, 50, 50), "f"), np.empty_like(gates)
+    kernels.lstm_run(weight.T.copy(), gates, memory, squashed[1:], hidden)
+    kernels.lstm_run_back(weight, gates, memory, squashed[1:], hidden[1:], hidden[:2].copy(), out)
+    return [hidden, out]
+
+
 def test_the_thread_count_changes_no_bit(monkeypatch):
     native = kernels.load("native")
     monkeypatch.setattr(kernels, "_active", native)
@@ -181,6 +199,7 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
             overlapping = np.ndarray((100, 7, 300), "f", lines, 0, (*lines.strides, 4))
             kernels.matmul(each, dy, overlapping, transposed=True, taps=7)
             outputs += product(each, x), product(each, dy, transposed=True), lines
+        outputs += normalized(x) + unrolled(dy)
         results.add(b"".join(array.tobytes() for array in outputs))
     kernels.load("native")
     assert len(results) == 1
@@ -191,6 +210,10 @@ def test_c_refuses_arguments_that_do_not_fit():
     w, _, _ = build(6, 10, 0.3)
     x, y = noise(10, 4), noise(6, 4)
     calls = [
+        lambda: native.adam(x[0], x[1], x[2], x[3, :3], (1,) * 7),
+        lambda: native.batch_norm(x[None], x[0], x[0], 1, (0, 6), x[:2], x[None]),
+        lambda: native.layer_norm(x, x[0], x[0], 1, x[:2], x),
+        lambda: native.lstm_run(x, *[x[None]] * 4),
         lambda: native.matmul(w, x[:9], y, 1, False, *PLAIN),
         lambda: native.matmul(w, x, y[:5], 1, False, *PLAIN),
         lambda: native.matmul(w, x.astype("d"), y, 1, False, *PLAIN),

@@ -78,8 +78,23 @@ def writable(array: nd.NDArray) -> np.ndarray:
     return view(array)
 
 
+def common_size(*vectors: nd.NDArray) -> int:
+    """Their size if all are dense float32 host vectors of one size, and else 0."""
+    shape = vectors[0].shape
+    for array in vectors:
+        is_dense = not isinstance(array, nd.sparse.BaseSparseNDArray) and len(shape) == 1
+        if not (
+            is_dense and array.dtype is np.float32 and array.shape == shape and is_host(array.ctx)
+        ):
+            return 0
+    return shape[0]
+
+
 def vector(array: nd.NDArray, size: int) -> np.ndarray:
-    """`writable`, much sooner, for a float32 vector that no operator is waiting to read."""
+    """`writable`, much sooner, for a float32 vector that no operator is waiting to read.
+
+    It may be a user's, since MKLDNN never reorders a vector.
+    """
     array.wait_to_read()
     return view(array, (size,), np.float32)
 

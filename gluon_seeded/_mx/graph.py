@@ -152,11 +152,16 @@ def run_back(
 
 
 def epilogue() -> Callable[[Callable[[], None]], None]:
-    """For a forward: a function with which its backward can leave one job until the pass has ended.
+    """For a forward: a function with which its backward can leave one job to a training pass's end.
 
     Nodes may run back in any order, but their jobs run in the reverse order of their forwards.
     """
     return functools.partial(getattr(_replay, "jobs", _jobs).__setitem__, next(_keys))
+
+
+def has_epilogue() -> bool:
+    """Not so inside the backward of a user's Function, unless a pass of ours waits for that."""
+    return _sweep_thread is not None or not _in_a_callback()
 
 
 def _finish(jobs: dict[int, Callable[[], None]]) -> None:
@@ -210,7 +215,8 @@ def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
         try:
             check_call(_stock_backward(*arguments))
             settle()
-            _finish(_jobs)
+            if arguments[7].value:  # train_mode
+                _finish(_jobs)
         except MXNetError as error:
             if "_backward_CustomFunction is non-differentiable" in str(error):
                 raise NotImplementedError(_NO_SECOND_ORDER) from None

@@ -43,12 +43,11 @@ class Normalization(NamedTuple):
 
 
 def normalization(layer: gluon.Block) -> Normalization:
+    if isinstance(layer, gluon.nn.LayerNorm):
+        return Normalization(layer._axis, layer._epsilon, 0, True)
     options = layer._kwargs
-    is_special = options.get("fix_gamma") or options.get("use_global_stats")
-    is_special = is_special or getattr(layer, "fuse_relu", False)
-    return Normalization(
-        options["axis"], options["eps"], options.get("momentum", 0), not is_special
-    )
+    is_special = options["fix_gamma"] or options["use_global_stats"] or layer.fuse_relu
+    return Normalization(options["axis"], options["eps"], options["momentum"], not is_special)
 
 
 def max_pooling(layer: gluon.Block) -> tuple[Shape, Shape, Shape] | None:

@@ -14,7 +14,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon.model_zoo.vision.mobilenet import RELU6
 
 from .. import ops
-from .._mx import arrays, blocks, layers, parameter, routes
+from .._mx import arrays, blocks, graph, layers, parameter, routes
 from ..ops.normalization import LINEAR, RELU, Bounds
 from ..ops.window import Shape
 from ..weight import SeededWeight
@@ -48,7 +48,9 @@ def alone(layer: gluon.Block, x: nd.NDArray) -> nd.NDArray | None:
     """A stock layer's result by our operator, or None if its own is the better one."""
     if not _is_plain(x) or math.prod(shape := x.shape) < _WORTHWHILE:
         return None
-    stage = None if layers.is_patched(layer) else _stage(layer, shape, x.ctx, LINEAR)
+    if layers.is_patched(layer) or isinstance(x.grad, nd.sparse.BaseSparseNDArray):
+        return None
+    stage = _stage(layer, shape, x.ctx, LINEAR)
     return stage and arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, [stage], matrix=True))
 
 
@@ -110,7 +112,7 @@ def _batch_norm(
     layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds
 ) -> ops.Stage | None:
     norm = layers.normalization(layer)
-    is_training = autograd.is_recording() and autograd.is_training()
+    is_training = autograd.is_recording() and autograd.is_training() and graph.has_epilogue()
     if not (is_training and norm.is_standard and norm.axis == 1 < len(shape)):
         return None
     if not (vectors := _vectors(layer, shape[1], ctx)):

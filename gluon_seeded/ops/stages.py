@@ -5,7 +5,6 @@ A node costs a copy of its input, and a hand-over between MXNet's threads each w
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Callable, NamedTuple, Optional
 
@@ -53,7 +52,6 @@ class _Taken(NamedTuple):
     input_shape: Shape
     weights: int
     vectors: slice
-    learns: bool
 
 
 def run(
@@ -66,16 +64,15 @@ def run(
     call = Call(x.ctx, *(weight for stage in reversed(stages) for weight in stage.weights))
     values = call.input(x, shape) if read else np.broadcast_to(np.nan, call.note(x, shape))
     unused, inputs = len(call.matrices), 1
-    is_recording, taken = autograd.is_recording(), []
+    is_recording, wanted, taken = autograd.is_recording(), call.wanted, []
     for number, stage in enumerate(stages, 1):
         matrices = call.matrices[unused - len(stage.weights) : unused]
         vectors = [call.input(vector) for vector in stage.vectors]
         y = call.output(*stage.shape) if number == len(stages) else _empty(stage.shape)
         back = stage.forward(Operands(call.ctx, matrices, vectors, values, y))
         if is_recording:
-            learns = any(weight.learns for weight in stage.weights)
             own = slice(inputs, inputs + len(vectors))
-            taken.append(_Taken(back, values.shape, len(matrices), own, learns))
+            taken.append(_Taken(back, values.shape, len(matrices), own))
         values, unused, inputs = y, unused - len(matrices), inputs + len(vectors)
         del back
 
@@ -83,13 +80,13 @@ def run(
         matrices: Sequence[Matrix], dy: np.ndarray, gradients: graph.Gradients
     ) -> Iterator[Source]:
         """Last stage first, so that each one's gradient is sampled and freed before the next."""
-        given = iter(matrices)
+        done = 0
         for number, stage in reversed(list(enumerate(taken))):
-            is_wanted = any(earlier.learns for earlier in taken[:number]) or any(
+            own, done = matrices[done : done + stage.weights], done + stage.weights
+            is_wanted = any(wanted[done:]) or any(
                 gradient is not None for gradient in gradients[: stage.vectors.start]
             )
             dx = _empty(stage.input_shape) if number and is_wanted else gradients[0]
-            own = list(itertools.islice(given, stage.weights))
             yield from stage.backward(own, dy, dx, gradients[stage.vectors])
             if dx is None:
                 return

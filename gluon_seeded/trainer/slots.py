@@ -42,12 +42,6 @@ class Slot:
     def grads(self) -> list[nd.NDArray]:
         return [array.as_nd_ndarray() for array in self.param.list_grad()]
 
-    def vector_size(self) -> int:
-        """Its size if it is a float32 host vector, which MKLDNN never reorders, or else 0."""
-        size = max(getattr(self.param, "shape", ()), default=0)
-        is_vector = parameter.holds_floats(self.param, (size,))
-        return size if is_vector and arrays.is_host(self.contexts()[0]) else 0
-
     def gradient_values(self) -> np.ndarray:
         """The first context's gradient, without the zeros of a sparse one. Do not write to it."""
         grad = self.grads()[0]

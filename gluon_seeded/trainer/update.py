@@ -96,7 +96,7 @@ def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Memb
 def _update(state: State, slot: Slot) -> None:
     values, *others = slot.data()
     optimizer, grad, history = state.optimizer, slot.grads()[0], state.ordinary_state(slot)
-    if optimizers.is_stock_adam(optimizer) and (size := slot.vector_size()):
+    if optimizers.is_stock_adam(optimizer) and (size := arrays.common_size(values, grad, *history)):
         own, slope, mean, square = (arrays.vector(a, size) for a in (values, grad, *history))
         kernels.adam(own, slope, mean, square, optimizers.adam_numbers(optimizer, slot.index))
     else:

@@ -19,7 +19,7 @@ from .storage import Slice
 Backward = Callable[[Sequence[Matrix], np.ndarray, graph.Gradients], Iterable[Source]]
 """Takes the weights and the output's gradient, fills the inputs', and gives the weights'.
 
-It may stop before weights that do not learn.
+It may stop before weights that are not `wanted`.
 """
 ManyBackward = Callable[[Sequence[Matrix], Sequence[np.ndarray], graph.Gradients], Iterable[Source]]
 
@@ -34,6 +34,8 @@ class Call:
         self._uses = [_Use(weight, ctx) for weight in weights if weight is not None]
         self.ctx = next((use.slice.contexts[use.replica] for use in self._uses), ctx)
         self.matrices = [use.slice.read() for use in self._uses]
+        self.wanted: list[bool] = []
+        """During backward: for each weight, whether this pass wants its gradient."""
         self._inputs: list[tuple[nd.NDArray, tuple[int, ...]]] = []
         self._results: list[tuple[nd.NDArray, tuple[int, ...]]] = []
 
@@ -72,15 +74,18 @@ class Call:
         # The closure must not hold the results or the inputs: the graph would keep itself alive.
         uses, first, inputs = self._uses, len(self._inputs), [x for x, _ in self._inputs]
         owned = [use.variables() for use in uses]
-        counts = list(map(len, owned))
+        counts, wanted = list(map(len, owned)), self.wanted
         variables = [variable for pairs in owned for variable, _ in pairs]
         shapes = [shape for _, shape in itertools.chain(self._results, self._inputs, *owned)]
 
         def differentiate(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
-            theirs, waiting = iter(gradients[first:]), zip(uses, counts)
+            rest = iter(gradients[first:])
+            theirs = [list(itertools.islice(rest, count)) for count in counts]
+            wanted[:] = (any(array is not None for array in own) for own in theirs)
+            waiting = zip(uses, theirs)
             for source in backward([use.matrix() for use in uses], heads, gradients[:first]):
-                use, count = next(waiting)
-                use.receive(source, *itertools.islice(theirs, count))
+                use, own = next(waiting)
+                use.receive(source, *own)
                 del source  # it holds a gradient of the output's size
 
         if not on_host:
