@@ -104,7 +104,7 @@ def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
         output = nd.SoftmaxOutput(
             net(nd.array(window[:-1])), nd.array(window[None, 1:]), preserve_shape=True
         )
-    output.backward()
+    output.backward(output)  # it ignores a head gradient, but would else be given one of ones
     trainer.step(len(window) - 1)
 
 

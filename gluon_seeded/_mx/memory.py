@@ -41,7 +41,7 @@ def release_freed() -> None:
 @functools.cache
 def favour_speed() -> None:
     """Keep freed activations for the next step: faulting them in can take a quarter of it."""
-    _tune({_TRIM_THRESHOLD: 256, _TOP_PAD: 64, _MMAP_THRESHOLD: 32})
+    _tune({_TRIM_THRESHOLD: 256, _TOP_PAD: 8, _MMAP_THRESHOLD: 16})
 
 
 @functools.cache
