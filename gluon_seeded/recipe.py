@@ -22,7 +22,7 @@ class Recipe:
 
     Args:
         total_steps: The length of training. Give it if you can: updates then taper off over the
-            last 30% of it, and the seeded values, which are noise to the tracked ones, are halved.
+            last 30% of it, and the seeded values, which are noise to the tracked ones, shrink.
         headroom: Start with this many times the budget, and shrink to it by 60% of the run.
         fade: Take the seeded values to zero over the first 20% of the run, which leaves a plain
             sparse net.
@@ -71,11 +71,26 @@ def boost(
     >>> round(boost(Recipe(), 1000, 1e-3, count=2500, rows=100, size=100_000), 3)
     10.0
     """
+    most = math.sqrt(size / count) if is_pretrained else size / count
+    return _bounded(recipe, step, stride * math.sqrt(max(1, count / rows)), most)
+
+
+def vector_boost(recipe: Recipe, step: int, stride: float) -> float:
+    """The factor for biases and gains, which would else lag behind the boosted weights.
+
+    >>> vector_boost(Recipe(), 1000, 1e-3), vector_boost(Recipe(), 1000, 0.1)
+    (3.0, 1.0)
+    """
+    return float(_bounded(recipe, step, stride, 3))
+
+
+def _bounded(
+    recipe: Recipe, step: int, stride: float | np.ndarray, most: float
+) -> float | np.ndarray:
     total = recipe.total_steps
     length = 0.05 if total is None else min(max(5 / math.sqrt(total), 0.05), 0.1)
-    room = length / math.sqrt(max(1, count / rows)) / (stride + 1e-20)
+    room = length / (stride + 1e-20)
     ramp = min(1, step / (100 if total is None else min(100, total / 5)))
-    most = math.sqrt(size / count) if is_pretrained else size / count
     factor = room.clip(1, most) if isinstance(room, np.ndarray) else min(max(room, 1), most)
     return factor if ramp == 1 else factor**ramp
 
@@ -94,7 +109,7 @@ def base_gain(recipe: Recipe, step: int) -> float:
         return 1.0
     length = recipe.total_steps * (_FADED if recipe.fade else _SOFTENED)
     progress = min(1, math.floor(100 * step / length) / 100)
-    return 1 - progress * (1 if recipe.fade else 0.5)
+    return 1 - progress * (1 if recipe.fade else 0.75)
 
 
 def surplus(recipe: Recipe, step: int) -> float:

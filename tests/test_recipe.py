@@ -77,6 +77,25 @@ def test_the_boost_and_the_taper(name, rate, slope, boost):
         trainer.step(1, ignore_stale_grad=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "rate", "budget", "boost"),
+    [("adam", 1e-3, 40, 3), ("adam", 0.05, 40, 2), ("adam", 1e-3, 1.0, 1), ("sgd", 0.1, 40, 3)],
+)
+def test_vectors_beside_a_sparse_weight_are_boosted_but_decay_no_faster(name, rate, budget, boost):
+    weight, gain = lone(budget=budget), gluon.Parameter("gamma", shape=1, init="ones")
+    gain.initialize()
+    wd, options = 0.5 * (name == "sgd"), {"recipe": gs.Recipe(20), "selection": gs.Fixed()}
+    trainer = gs.Trainer([weight, gain], name, {"learning_rate": rate, "wd": wd}, **options)
+    expected = 1
+    for t in range(1, 7):
+        with autograd.record():
+            loss = weight.data().sum() + gain.data()
+        loss.backward()
+        trainer.step(1)
+        expected -= rate * (boost ** min(1, t / 4) + wd * expected)
+    assert gain.data().asscalar() == pytest.approx(expected, abs=1e-5)
+
+
 def test_the_boost_does_not_undo_the_users_own_decay():
     weight = lone()
     options = {"recipe": gs.Recipe(), "selection": gs.Fixed(), "delta_decay": 0}
@@ -87,7 +106,9 @@ def test_the_boost_does_not_undo_the_users_own_decay():
     assert (early, late) == pytest.approx((-0.025, -0.0025), rel=1e-3)
 
 
-@pytest.mark.parametrize(("fade", "gains"), [(False, [0.9, 0.8, 0.5, 0.5]), (True, [0.5, 0, 0, 0])])
+@pytest.mark.parametrize(
+    ("fade", "gains"), [(False, [0.85, 0.7, 0.25, 0.25]), (True, [0.5, 0, 0, 0])]
+)
 def test_the_seeded_values_soften_under_the_tracked_ones(fade, gains):
     weight, frozen, level = lone(init="normal"), lone(init="normal"), lone(init="ones")
     frozen.grad_req, start = "null", weight.data().asnumpy()

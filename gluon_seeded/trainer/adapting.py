@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,30 @@ from ..kernels.paging import is_paged
 from ..recipe import Recipe
 from ..selection.scout import Scout, next_step
 from ..selection.start import split_budget
+from ..weight import SeededWeight
 from . import optimizers
 from .arena import Arena, Member
 from .reselect import describe, pools
+
+
+class _Shown:
+    """A Parameter as the optimizer sees it, with other multipliers."""
+
+    def __init__(self, param: Any, lr_mult: float, wd_mult: float) -> None:
+        self._param, self.lr_mult, self.wd_mult = param, lr_mult, wd_mult
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_param"), name)
+
+
+def _is_sparse(param: Any) -> bool:
+    is_ready = isinstance(param, SeededWeight) and param.is_ready
+    return is_ready and param.slice.matrix.positions is not None and param.slice.learns
+
+
+def _is_vector(param: Any) -> bool:
+    """A bias or a gain. A sparse one has a weight's boost instead."""
+    return len(getattr(param, "shape", None) or ()) == 1 and not _is_sparse(param)
 
 
 @dataclass
@@ -35,23 +56,24 @@ class Adaptation:
 
     @contextlib.contextmanager
     def rates(self, optimizer: Optimizer, step: int) -> Iterator[None]:
-        """For one step, show the optimizer an `lr_mult` that holds the recipe's taper."""
+        """For one step, show the optimizer multipliers with the taper and the vectors' boost."""
         if step - 1 == self.recipe.total_steps:
             message = f"Training has passed the Recipe's total_steps of {step - 1}"
             warnings.warn(f"{message}, and goes on at a tenth of its rate.", stacklevel=2)
         schedule = optimizer.lr_scheduler
         self.peak_rate = max(self.peak_rate, optimizer.lr if schedule is None else schedule.base_lr)
         params, taper = optimizer.param_dict, formulas.taper(self.recipe, step)
-        optimizer.param_dict = (
-            {
-                index: SimpleNamespace(
-                    name=param.name, lr_mult=param.lr_mult * taper, wd_mult=param.wd_mult
-                )
-                for index, param in params.items()
-            }
-            if taper < 1
-            else params
-        )
+        is_sgd = optimizers.follows_gradient(optimizer)
+        boost = formulas.vector_boost(self.recipe, step, 0 if is_sgd else self.peak_rate)
+        if not optimizers.can_be_boosted(optimizer) or not any(map(_is_sparse, params.values())):
+            boost = 1
+
+        def shown(param: Any) -> _Shown:
+            own = boost if _is_vector(param) else 1
+            wd_mult = param.wd_mult / own if is_sgd else param.wd_mult
+            return _Shown(param, param.lr_mult * taper * own, wd_mult)
+
+        optimizer.param_dict = {index: shown(param) for index, param in params.items()}
         try:
             yield
         finally:
