@@ -123,3 +123,11 @@ def test_unfreezing_later():
     net.collect_params().setattr("grad_req", "write")
     gs.set_budget(net, 100)
     assert len(net.b.weight.indices) > 8 == len(net.b.bias.indices)
+
+
+def test_a_folder_with_two_models_is_refused(tmp_path):
+    saved(Backwards(), X)
+    gs.save_checkpoint("tuned", gs.convert(Backwards(), 0.5, base=tmp_path))
+    gs.merge("tuned", "merged.safetensors")
+    with pytest.raises(gs.CheckpointError, match="a folder with 2 model files"):
+        gs.convert(Backwards(), 0.5, base=tmp_path)

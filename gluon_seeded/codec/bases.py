@@ -36,10 +36,9 @@ def open_base(path: PathLike) -> dict[str, Tensor]:
 def _open_base(path: Path) -> dict[str, Tensor]:
     with container.blaming(path):
         if path.is_dir():
-            patterns = "*.safetensors.index.json", "*.safetensors", "*.params"
-            found = next(
-                filter(None, ([p for p in path.glob(g) if p.name[0] != "."] for g in patterns)), []
-            )
+            files = [p for p in path.iterdir() if p.name[0] != "."]
+            found = [p for p in files if p.name.endswith(".safetensors.index.json")]
+            found = found or [p for p in files if p.suffix in (".safetensors", ".params")]
             require(len(found) == 1, f"it is a folder with {len(found)} model files; name one")
             path = found[0]
         if path.suffix.lower() != ".json":
@@ -146,7 +145,8 @@ class Finder:
     def _bases(self) -> Iterator[dict[str, Tensor]]:
         paths = [path for path in self._paths if self._is_named or os.path.exists(path)]
         where = f", which is no longer at '{self._paths[0]}'" if self._paths else ""
-        require(paths, f"it is a fine-tune of a base{where}; give its path as base=")
+        remedy = "give its path as base= to convert, load_checkpoint, read or merge"
+        require(paths, f"it is a fine-tune of a base{where}; {remedy}")
         for path in paths:
             if path not in self._opened:
                 self._opened[path] = open_base(path)
