@@ -7,7 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable
@@ -16,21 +16,58 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def serve(function: Callable[..., Any]) -> None:
-    """In a process that `call` started, run `function`, report its result, and exit."""
-    if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(function(*json.loads(sys.argv[2]))))
-        sys.exit()
+    """In a process that `call` or `in_turns` started, run `function`, report to it, and exit."""
+    mode = sys.argv[1:2]
+    if mode not in (["--child"], ["--turns"]):
+        return
+    result = function(*json.loads(sys.argv[2]))
+    if mode == ["--turns"]:
+        for _, value in zip(sys.stdin, result):
+            print(json.dumps(value), flush=True)
+    else:
+        print(json.dumps(list(result) if isinstance(result, Iterator) else result))
+    sys.exit()
+
+
+def _start(mode: str, arguments: Sequence[Any], threads: int, **environment: str) -> Any:
+    """Threads are always set, because MXNet left to itself uses only half of the cores."""
+    return subprocess.Popen(
+        [sys.executable, sys.argv[0], mode, json.dumps(arguments)],
+        env={**os.environ, "OMP_NUM_THREADS": str(threads), **environment},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _finish(child: Any) -> str:
+    output = child.communicate()[0]
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, child.args)
+    return output
 
 
 def call(*arguments: Any, threads: int = CORES, **environment: str) -> Any:
-    """Run this script's served function in a process of its own.
+    """Run this script's served function in a process of its own."""
+    return json.loads(
+        _finish(_start("--child", arguments, threads, **environment)).splitlines()[-1]
+    )
 
-    Threads are always set, because MXNet left to itself uses only half of the cores.
+
+def in_turns(jobs: Sequence[Sequence[Any]], turns: int, **environment: str) -> list[list[Any]]:
+    """Each job's first values. The served function is a generator, and only one runs at a time.
+
+    The machine's speed drifts, so times compare only if they are taken in turns.
     """
-    command = [sys.executable, sys.argv[0], "--child", json.dumps(arguments)]
-    variables = {**os.environ, "OMP_NUM_THREADS": str(threads), **environment}
-    output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(output.stdout.splitlines()[-1])
+    children = [_start("--turns", job, CORES, **environment) for job in jobs]
+    found: list[list[Any]] = [[] for _ in jobs]
+    for _ in range(turns):
+        for child, values in zip(children, found):
+            print(file=child.stdin, flush=True)
+            values.append(json.loads(child.stdout.readline() or _finish(child)))
+    for child in children:
+        _finish(child)
+    return found
 
 
 def call_all(jobs: Iterable[Sequence[Any]], processes: int) -> list[Any]:
@@ -54,6 +91,12 @@ def resident_mb(field: str = "VmRSS") -> float:
 def mean_and_spread(values: Sequence[float], digits: int = 2) -> str:
     spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.{digits}f}{spread}"
+
+
+def speedup(theirs: Sequence[float], ours: Sequence[float]) -> str:
+    """The median and range of the ratios of times that were taken in turns."""
+    ratios = [a / b for a, b in zip(theirs, ours)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

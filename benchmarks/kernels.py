@@ -57,6 +57,7 @@ def arithmetic() -> dict[str, Kernel]:
     plan, table = unfolding(window, image.shape, (28, 28)), pixel_table(window, (28, 28), (28, 28))
     planes, stock = ones(4, 16, 64, 28 * 28), nd.ones((N, N))
     batch, tile = nd.ones((32, N)), ones(30, N)
+    gates, states = ones(35, 20, 400), ones(3, 36, 20, 100)
     return {
         **products("4096², 1%, batch 32", wide, ones(32, N).T, ones(32, N).T),
         "the same: a tile of the gradient": (
@@ -88,6 +89,12 @@ def arithmetic() -> dict[str, Kernel]:
             36 * image.size,
             partial(kernels.depthwise_backward, ones(64, 9), table, *planes[:3]),
         ),
+        "LSTM of 100, 35 steps, batch 20": (
+            2 * 100 * gates.size,
+            partial(
+                kernels.lstm_run, ones(100, 400) / 100, gates, states[0], states[1, 1:], states[2]
+            ),
+        ),
     }
 
 
@@ -96,7 +103,22 @@ def bandwidth() -> dict[str, Kernel]:
     for name, kind in (("uniform", UNIFORM), ("normal", NORMAL)):
         w = matrix(N, N, 0.01, kind)
         found[f"generate {name}"] = rows.nbytes, partial(kernels.rows, w, slice(0, 8), rows)
-    return found
+    (x, y, dx), gamma, (rows, out, d_rows) = ones(3, 16, 64, 784), ones(64), ones(3, 512, 512)
+    batch, numbers = (x, gamma, gamma, 1e-5, (0, 6)), kernels.Adam(0, 0, 1, np.inf, 0.9, 0.999, 1)
+    return {
+        **found,
+        "BatchNorm, 16 x 64 x 28²": (y.nbytes, partial(kernels.batch_norm, *batch, y)),
+        "BatchNorm backward": (
+            y.nbytes,
+            partial(kernels.batch_norm_backward, *batch, ones(2, 64), y, dx),
+        ),
+        "LayerNorm, 512²": (out.nbytes, partial(kernels.layer_norm, rows, *rows[:2], 1e-5, out)),
+        "LayerNorm backward": (
+            out.nbytes,
+            partial(kernels.layer_norm_backward, rows, rows[0], 1e-5, rows[:2], out, d_rows),
+        ),
+        "Adam, 32,768 values": (12 * 8 * N, partial(kernels.adam, *ones(4, 8 * N), numbers)),
+    }
 
 
 def rate(work: float, function: Callable[[], object]) -> float:

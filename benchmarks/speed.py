@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
-import os
 import statistics
-import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 import numpy as np
-from common import CORES, print_table, resident_mb
+from common import in_turns, print_table, resident_mb, serve, speedup
 from works import WORKS, gluon_step
 
 SIDES = {
@@ -28,8 +26,8 @@ SIDES = {
 }
 
 
-def serve(name: str, side: str) -> None:
-    """Time one round for each line of input."""
+def rounds(name: str, side: str) -> Iterator[list[float] | None]:
+    """Warm up, and then give the milliseconds and megabytes of one round after another."""
     work, is_peer = WORKS[name], side in ("torch", "csr")
     module = importlib.import_module("peers" if is_peer else "gluon_seeded")
     baseline = resident_mb()
@@ -39,57 +37,30 @@ def serve(name: str, side: str) -> None:
     interval = 50 if side in ("seeded", "faded") and work.train else 3
     for _ in range(3):
         step()
-    print(flush=True)
-    for _ in sys.stdin:
+    yield None
+    while True:
         start, steps = time.perf_counter(), 0
         while steps % interval or time.perf_counter() - start < 0.5:
             step()
             steps += 1
-        milliseconds = (time.perf_counter() - start) / steps * 1e3
-        print(json.dumps([milliseconds, resident_mb("VmHWM") - baseline]), flush=True)
+        yield [(time.perf_counter() - start) / steps * 1e3, resident_mb("VmHWM") - baseline]
 
 
-def compare(name: str, sides: list[str], rounds: int) -> dict[str, np.ndarray]:
-    """For each side, the milliseconds and megabytes of each round."""
-    settings = {"OMP_NUM_THREADS": str(CORES), "GLUON_SEEDED_BACKEND": WORKS[name].backend}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = {
-        side: subprocess.Popen(
-            [sys.executable, __file__, "--child", name, side],
-            env={**os.environ, **settings},
-            **pipes,
-        )
-        for side in sides
-        if WORKS[name].fades or side not in ("faded", "csr")
-    }
-    found: dict[str, list] = {side: [] for side in children}
-    for child in children.values():
-        child.stdout.readline()
-    for _ in range(rounds):
-        for side, child in children.items():
-            print(file=child.stdin, flush=True)
-            found[side].append(json.loads(child.stdout.readline()))
-    for child in children.values():
-        child.communicate()
-    return {side: np.transpose(runs) for side, runs in found.items()}
-
-
-def speedup(stock: np.ndarray, other: np.ndarray) -> str:
-    ratios = stock / other
-    return f"{statistics.median(ratios):.2f} ({ratios.min():.2f}-{ratios.max():.2f})"
+def compare(name: str, sides: list[str], count: int) -> dict[str, np.ndarray]:
+    sides = [side for side in sides if WORKS[name].fades or side not in ("faded", "csr")]
+    jobs = [(name, side) for side in sides]
+    found = in_turns(jobs, count + 1, GLUON_SEEDED_BACKEND=WORKS[name].backend)
+    return {side: np.transpose(runs[1:]) for side, runs in zip(sides, found)}
 
 
 if __name__ == "__main__":
+    serve(rounds)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     default = list(SIDES)[1 : None if importlib.util.find_spec("torch") else 3]
     parser.add_argument("--sides", nargs="+", choices=list(SIDES)[1:], default=default)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args, times, memory = parser.parse_args(), [], []
-    if args.child:
-        serve(*args.child)
-        sys.exit()
     for name in args.only:
         runs = compare(name, ["stock", *args.sides], args.rounds)
         (ms, mb), title = runs["stock"], WORKS[name].title
