@@ -60,6 +60,7 @@ def taper(step: int) -> float:
 def ours(side: str, rate: float, folder: Path, _: Path) -> Learner:
     gpt2 = example("gpt2")
     gs, baseline = gpt2.gs, resident_mb()
+    importlib.import_module("mxnet").random.seed(0)
 
     class Once(gs.Regrow):
         def is_due(self, step: int) -> bool:

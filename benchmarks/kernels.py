@@ -57,10 +57,19 @@ def arithmetic() -> dict[str, Kernel]:
     plan, table = unfolding(window, image.shape, (28, 28)), pixel_table(window, (28, 28), (28, 28))
     planes, stock = ones(4, 16, 64, 28 * 28), nd.ones((N, N))
     batch, tile = nd.ones((32, N)), ones(30, N)
+    half = np.random.default_rng(0).integers(2, size=(128, N)).astype(np.float32)
     gates, states = ones(35, 20, 400), ones(3, 36, 20, 100)
     return {
         **products("4096², 1%, batch 32", wide, ones(32, N).T, ones(32, N).T),
-        "the same: a tile of the gradient": (
+        "the same at batch 128, half of it zeros: skipping": (
+            128 * N * N,
+            partial(kernels.matmul, wide, half.T, ones(128, N).T),
+        ),
+        "the same: skipping, transposed": (
+            128 * N * N,
+            partial(kernels.matmul, wide, half.T, ones(128, N).T, 1, True),
+        ),
+        "the same at batch 32: a tile of the gradient": (
             2 * 32 * tile.size,
             partial(kernels.outer, wide, ones(32, N).T, ones(32, N).T, 0, tile, 1, False),
         ),

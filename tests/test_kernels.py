@@ -107,6 +107,21 @@ def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout
     assert_array_equal(kernels.transpose(dense), dense.T)
 
 
+def mostly_zeros(*shape):
+    return noise(*shape) * (noise(*shape, 1)[..., 0] > 0.8)
+
+
+@given(rows=st.integers(50, 300), cols=st.integers(50, 600), batch=st.integers(16, 70), kind=KINDS)
+@example(800, 1301, 131, 1)
+def test_products_of_inputs_that_are_mostly_zero(loops, rows, cols, batch, kind):
+    (w, dense, _), bias = build(rows, cols, [0.02, 1][batch % 2], kind), noise(rows)
+    x, dy = mostly_zeros(cols, batch), mostly_zeros(rows, batch)
+    x[1, 1] = x[-1, -1] = np.nan
+    found = product(w, x, layout="batch-major", bias=bias, relu=True)
+    assert_allclose(found, np.maximum(dense.astype("d") @ x + bias[:, None], 0), **CLOSE)
+    assert_allclose(product(w, dy, 1, True, "batch-major"), dense.T.astype("d") @ dy, **CLOSE)
+
+
 @given(
     height=st.integers(1, 150),
     cols=st.integers(1, 200),
@@ -199,6 +214,8 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
             overlapping = np.ndarray((100, 7, 300), "f", lines, 0, (*lines.strides, 4))
             kernels.matmul(each, dy, overlapping, transposed=True, taps=7)
             outputs += product(each, x), product(each, dy, transposed=True), lines
+        outputs.append(product(w, mostly_zeros(*x.shape), layout="batch-major"))
+        outputs.append(product(w, mostly_zeros(*dy.shape), 1, True, "batch-major"))
         outputs += normalized(x) + unrolled(dy)
         results.add(b"".join(array.tobytes() for array in outputs))
     kernels.load("native")

@@ -21,5 +21,15 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 #include "sparse.h"
 #include "tiled.h"
 
+#include "skipping.h"
+
+static void matmul(Job *job) {
+    if (!skipped(job, 0)) tiled(job);
+}
+
+static void matmul_transposed(Job *job) {
+    if (!skipped(job, 1)) tiled_transposed(job);
+}
+
 #define NAME(name) name,
 const Loops LOOPS = {EACH_LOOP(NAME)};

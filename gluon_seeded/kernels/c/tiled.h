@@ -118,7 +118,7 @@ TASK(matmul_task) {
 
 static double tiled_work(const Job *job) { return (double)job->w.rows * job->w.cols * (job->batch + 8); }
 
-static void matmul(Job *job) {
+static void tiled(Job *job) {
     job->width = MIN(WIDTH, job->batch);
     const int64_t tasks = plan_parts(job, job->w.rows / job->groups, TASK_ROWS, MR);
     run(job->batch <= THIN ? thin_task : matmul_task, job, tasks, tiled_work(job),
@@ -159,7 +159,7 @@ TASK(matmul_transposed_task) {
     }
 }
 
-static void matmul_transposed(Job *job) {
+static void tiled_transposed(Job *job) {
     job->width = MIN(WIDTH, job->batch);
     const int64_t tasks = plan_parts(job, job->w.cols, transposed_span(job), MR);
     run(matmul_transposed_task, job, tasks, tiled_work(job),
