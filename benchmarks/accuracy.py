@@ -42,8 +42,7 @@ def sgd(rate: float, smoothing: float, input_dropout: float, wd: float) -> Setti
     return Settings("sgd", rate, smoothing, input_dropout, wd)
 
 
-DENSE = {"mlp": (sgd(0.05, 0.1, 0.2, 1e-4), 50), "lenet5": (sgd(0.02, 0.1, 0.2, 5e-4), 10)}
-"""With its epochs."""
+DENSE = {"mlp": sgd(0.05, 0.1, 0.2, 1e-4), "lenet5": sgd(0.02, 0.1, 0.2, 5e-4)}
 SIDES = "seeded", "narrower", "pruned"
 ROWS = {
     ("mlp", 13_300): (
@@ -62,7 +61,7 @@ ROWS = {
         sgd(0.1, 0.05, 0.15, 2e-4),
     ),
     ("lenet5", 4_300): (
-        Settings("adam", 0.002, 0.1, 0.05, headroom=8),
+        Settings("adam", 0.001, 0.1, 0.05, headroom=8),
         Settings("adam", 0.01, 0.05, 0.1),
         sgd(0.04, 0.05, 0.1, 5e-4),
     ),
@@ -136,7 +135,7 @@ if __name__ == "__main__":
         runs = call_all([(*job, seed, args.data, args.validate) for seed in range(3)], CORES)
         return {key: [found[key] for found in runs] for key in runs[0]}
 
-    dense = {name: three(name, 0, "dense", *DENSE[name]) for name in args.only}
+    dense = {name: three(name, 0, "dense", DENSE[name], EPOCHS[name]) for name in args.only}
     for (name, values), settings in ROWS.items():
         if name not in args.only:
             continue

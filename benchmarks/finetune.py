@@ -67,10 +67,8 @@ def ours(side: str, rate: float, folder: Path, _: Path) -> Learner:
             return step == 1
 
     rules = {"first": Once(share=0.999), "moving": gs.selection.scout.Scout(total_steps=STEPS)}
-    net, options = gpt2.load(folder, VALUES), {"learning_rate": rate}
-    trainer = gs.Trainer(
-        net.collect_params(), "adam", options, recipe=gs.Recipe(STEPS), selection=rules.get(side)
-    )
+    net = gpt2.load(folder, VALUES)
+    trainer = gpt2.trainer_for(net, rate, STEPS, selection=rules.get(side))
 
     def judge(test: np.ndarray) -> dict[str, float]:
         loss = gpt2.mean_loss(net, test)

@@ -89,13 +89,20 @@ def published_name(name: str) -> str:
 
 def load(folder: Path, budget: float) -> Gpt2:
     net = Gpt2(folder)
-    for frozen in (net.wte, net.wpe):
-        frozen.collect_params().setattr("grad_req", "null")
-    net.collect_params(".*(gamma|beta)").setattr("grad_req", "null")
+    # On held-out text, the budget did most in the matrices that read the residual stream.
+    net.collect_params().setattr("grad_req", "null")
+    for layer in net.h:
+        layer.attn_c_attn.weight.grad_req = layer.mlp_c_fc.weight.grad_req = "write"
     # GPT-2 stores its layers' matrices as (inputs, outputs).
     gs.convert(net, budget, base=folder, rename=published_name, transposed=net.h)
     net.hybridize()
     return net
+
+
+def trainer_for(net: Gpt2, rate: float, steps: int, **more: Any) -> gs.Trainer:
+    """The decay is such that the deltas forget over about the length of the run."""
+    settings = {"recipe": gs.Recipe(steps), "delta_decay": 120 / steps, **more}
+    return gs.Trainer(net.collect_params(), "adam", {"learning_rate": rate}, **settings)
 
 
 def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
@@ -130,10 +137,13 @@ def main() -> None:
     add("--model", default="distilbert/distilgpt2", help="a folder, or a name on Hugging Face")
     add("--budget", type=float, default=0.007, help="the share of the values that is trained")
     add("--steps", type=int, default=120)
+    add("--rate", type=float, default=1.3e-3, help="Adam's")
     add("--out", type=Path, default=Path("gpt2.ckpt"))
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
+    if not 0 < args.rate < 1:
+        parser.error("--rate must be between 0 and 1")
 
     text, folder = read_text(args.text), download(args.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -146,9 +156,7 @@ def main() -> None:
     train, test = np.split(windows, [len(windows) * 9 // 10])
 
     net = load(folder, args.budget)
-    trainer = gs.Trainer(
-        net.collect_params(), "adam", {"learning_rate": 2e-4}, recipe=gs.Recipe(args.steps)
-    )
+    trainer = trainer_for(net, args.rate, args.steps)
     for step in range(args.steps):
         train_step(net, trainer, train[np.random.randint(len(train))])
         progress("GPT-2", args.steps, step + 1)
