@@ -43,7 +43,7 @@ class Gelu(gluon.HybridBlock):
     """GPT-2's approximation, with its tanh written as a sigmoid."""
 
     def hybrid_forward(self, F: Any, x: NDArray) -> NDArray:
-        return x * F.sigmoid(x * (1.5957691 + 0.0713548 * x.square()))
+        return x * F.Activation(x * (1.5957691 + 0.0713548 * x.square()), "sigmoid")
 
 
 class Layer(gluon.HybridBlock):
@@ -107,11 +107,12 @@ def trainer_for(net: Gpt2, rate: float, steps: int, **more: Any) -> gs.Trainer:
 
 def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
     with autograd.record():
-        # Its gradient is cross-entropy's, with half as many arrays of the vocabulary's size.
-        output = nd.SoftmaxOutput(
-            net(nd.array(window[:-1])), nd.array(window[None, 1:]), preserve_shape=True
-        )
-    output.backward(output)  # it ignores a head gradient, but would else be given one of ones
+        scores = net(nd.array(window[:-1]))
+    # Cross-entropy's gradient, made in place: each array of the vocabulary's size takes 25 MB.
+    slopes = scores.detach()[0]
+    nd.softmax(slopes, out=slopes)
+    slopes[np.arange(len(slopes)), window[1:]] -= 1
+    scores.backward(slopes.reshape(scores.shape))
     trainer.step(len(window) - 1)
 
 

@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gluon_seeded import kernels
 from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels import generator, reference
+from gluon_seeded.kernels.block import FLOAT32, Block
+from gluon_seeded.kernels.paging import Part
 
 
 def build(rows, cols, share, kind=generator.UNIFORM, dtype="I", scale=0.5):
@@ -105,6 +107,14 @@ def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout
         kernels.outer(w, dy, x, rows // 3, tile, groups, add)
         assert_allclose(tile, add + gradient[rows // 3 :], **CLOSE)
     assert_array_equal(kernels.transpose(dense), dense.T)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_products_of_values_in_memory(loops, count):
+    dense = noise(20, 900)
+    w = Part(Block(FLOAT32, dense.flatten()), 20, 900, np.zeros(count, "I"), np.ones(count, "f"))
+    dense[0, 0] += count
+    check_products(w, dense, 9, 2, "plain")
 
 
 def mostly_zeros(*shape):

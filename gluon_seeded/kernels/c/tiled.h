@@ -22,8 +22,11 @@ static void seek_rows(const Matrix *w, int64_t row, int64_t rows, int64_t col, i
     for (int64_t i = 0, entry = 0; i < rows; i++) entries[i] = entry = seek(w, entry, (row + i) * w->cols + col);
 }
 
-/* Whether the deltas are the values, so that there is nothing to build. */
-static inline int is_plain(const Matrix *w) { return !w->positions && is_level(&w->base) && !w->base.scale; }
+/* The matrix's values if they lie in memory as they are, so that there is nothing to build. */
+static inline const float *plain_values(const Matrix *w) {
+    if (w->base.kind == FLOAT32 && !w->count) return w->base.values;
+    return !w->positions && is_level(&w->base) && !w->base.scale ? w->delta : NULL;
+}
 
 /* `build` and `dot` in one, for the commonest base. Generating is then all that one example costs. */
 static inline float uniform_dot(const Matrix *w, uint64_t start, int64_t length, const float *x, int64_t *entry) {
@@ -104,8 +107,8 @@ TASK(matmul_task) {
         pack(&in, part.group * w->cols + col, depth, panel, ld);
         for (int64_t i = 0; i < part.count; i += MR) {
             const int64_t rows = MIN(MR, part.count - i), start = (row + i) * w->cols + col;
-            if (rows == MR && is_plain(w)) {
-                multiply(w->delta + start, w->cols, 1, panel, ld, depth, width, sums + i * ld, ld, col > 0);
+            if (rows == MR && plain_values(w)) {
+                multiply(plain_values(w) + start, w->cols, 1, panel, ld, depth, width, sums + i * ld, ld, col > 0);
                 continue;
             }
             for (int r = 0; r < rows; r++)
