@@ -129,7 +129,7 @@ class Rerun(autograd.Function):
 def test_statistics_move_when_the_stock_ones_do(how):
     pair = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.LayerNorm()], x := noise(5, 4) + 3)
     x.attach_grad(), gc.collect(), graph._collect()  # a pass waits if any node of ours is alive
-    for net in pair:
+    for net in reversed(pair):  # ours last, or the other's pass would finish its jobs
         with autograd.record():
             y = Rerun(net)(x) if how == "in a Function" else net(x)
         if how == "late gradient":
