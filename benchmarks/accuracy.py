@@ -52,17 +52,17 @@ ROWS = {
     ),
     ("mlp", 5_300): (
         Settings("adam", 0.004, 0.05, 0.15, headroom=4),
-        sgd(0.05, 0, 0.1, 5e-4),
+        sgd(0.05, 0, 0, 5e-4),
         sgd(0.1, 0.05, 0.15, 2e-4),
     ),
     ("mlp", 2_700): (
         Settings("adam", 0.004, 0.02, 0.15, headroom=8, bits=6),
-        Settings("adam", 0.015, 0, 0.1),
+        sgd(0.05, 0, 0, 5e-4),
         sgd(0.1, 0.05, 0.15, 2e-4),
     ),
     ("lenet5", 4_300): (
         Settings("adam", 0.001, 0.1, 0.05, headroom=8),
-        Settings("adam", 0.01, 0.05, 0.1),
+        Settings("adam", 0.01, 0.1, 0.05),
         sgd(0.04, 0.05, 0.1, 5e-4),
     ),
 }

@@ -30,11 +30,11 @@ class Side(NamedTuple):
 
 
 SIDES = {
-    "ours": Side("gluon_seeded", (1e-3, 5e-4, 2e-3)),
-    "lora": Side("LoRA, PyTorch", (2e-3, 1e-3, 4e-3)),
+    "ours": Side("gluon_seeded", (1.8e-3, 9e-4, 1.3e-3, 2.5e-3)),
+    "lora": Side("LoRA, PyTorch", (2e-3, 1e-3, 2.8e-3)),
     "full": Side("Full, stock Gluon", (1e-4, 5e-5, 2e-4)),
-    "first": Side("gluon_seeded, at the largest first gradients", (3e-4, 1e-4)),
-    "moving": Side("gluon_seeded, with positions that keep moving", (1e-4, 3e-4)),
+    "first": Side("gluon_seeded, at the largest first gradients", (2e-4, 1e-4, 4e-4)),
+    "moving": Side("gluon_seeded, with positions that keep moving", (2e-4, 1e-4, 4e-4)),
 }
 
 

@@ -136,9 +136,9 @@ def main() -> None:
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (Python's own help topics)")
     add("--model", default="distilbert/distilgpt2", help="a folder, or a name on Hugging Face")
-    add("--budget", type=float, default=0.007, help="the share of the values that is trained")
+    add("--budget", type=float, default=0.024, help="the trained share of the unfrozen values")
     add("--steps", type=int, default=120)
-    add("--rate", type=float, default=1.3e-3, help="Adam's")
+    add("--rate", type=float, default=1.8e-3, help="Adam's")
     add("--out", type=Path, default=Path("gpt2.ckpt"))
     args = parser.parse_args()
     if args.steps < 1:
