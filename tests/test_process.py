@@ -176,3 +176,18 @@ def test_openmp_settings():
         == [str(cores)] * 2
     )
     assert run_script(source, OMP_NUM_THREADS="1").split()[-3:] == ["1", "0", "1"]
+
+
+def test_a_kernels_large_scratch_does_not_pile_up():
+    source = """
+    layer, x = gs.nn.Dense(8, in_units=400_000, budget=1000), nd.ones((2, 400_000))
+    layer.initialize()
+    peaks = []
+    for _ in range(10):
+        with autograd.record():
+            y = layer(x)
+        y.backward()
+        peaks.append(peak_mb())
+    print(peaks[-1] - peaks[2])
+    """
+    assert float(run_script(source).split()[-1]) < 6

@@ -13,6 +13,7 @@
 
 #define WORTH_SHARING 5e5
 #define KEPT_FLOATS (1 << 20) /* each thread keeps this much scratch, resident only where it has been used */
+#define LINE 64
 #define YIELDS 500 /* a fraction of a millisecond */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -36,13 +37,15 @@ typedef struct Batch {
 /* A thread that gets no scratch leaves the tasks to the others. */
 static void drain(Batch *batch) {
     const int kept = batch->floats <= KEPT_FLOATS;
-    void *scratch = kept ? pthread_getspecific(scratch_key) : NULL;
-    if (!scratch) {
-        if (posix_memalign(&scratch, 64, (kept ? KEPT_FLOATS : batch->floats) * sizeof(float))) return;
-        if (kept) pthread_setspecific(scratch_key, scratch);
+    void *memory = kept ? pthread_getspecific(scratch_key) : NULL;
+    if (!memory) {
+        /* Aligned by hand: glibc's posix_memalign does not reuse what it gave last time, and the heap grows. */
+        if (!(memory = malloc((kept ? KEPT_FLOATS : batch->floats) * sizeof(float) + LINE))) return;
+        if (kept) pthread_setspecific(scratch_key, memory);
     }
+    void *scratch = (char *)memory + -(uintptr_t)memory % LINE;
     for (int64_t i; (i = batch->next++) < batch->count;) batch->task(batch->job, i, scratch);
-    if (!kept) free(scratch);
+    if (!kept) free(memory);
 }
 
 #ifdef __linux__
