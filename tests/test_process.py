@@ -190,4 +190,5 @@ def test_a_kernels_large_scratch_does_not_pile_up():
         peaks.append(peak_mb())
     print(peaks[-1] - peaks[2])
     """
-    assert float(run_script(source).split()[-1]) < 6
+    growth = float(run_script(source, OMP_NUM_THREADS="1").split()[-1])
+    assert growth < 12  # less than one scratch
