@@ -78,16 +78,17 @@ def writable(array: nd.NDArray) -> np.ndarray:
     return view(array)
 
 
+def is_plain(x: Any) -> bool:
+    """Whether this is a dense float32 array on the host, as the kernels need."""
+    is_dense = isinstance(x, nd.NDArray) and not isinstance(x, nd.sparse.BaseSparseNDArray)
+    return is_dense and x.dtype is np.float32 and is_host(x.ctx)
+
+
 def common_size(*vectors: nd.NDArray) -> int:
-    """Their size if all are dense float32 host vectors of one size, and else 0."""
+    """Their size if all are plain vectors of one size, and else 0."""
     shape = vectors[0].shape
-    for array in vectors:
-        is_dense = not isinstance(array, nd.sparse.BaseSparseNDArray) and len(shape) == 1
-        if not (
-            is_dense and array.dtype is np.float32 and array.shape == shape and is_host(array.ctx)
-        ):
-            return 0
-    return shape[0]
+    fits = len(shape) == 1 and all(is_plain(array) and array.shape == shape for array in vectors)
+    return shape[0] if fits else 0
 
 
 def vector(array: nd.NDArray, size: int) -> np.ndarray:

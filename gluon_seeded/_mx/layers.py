@@ -113,6 +113,11 @@ def is_patched(block: gluon.Block) -> bool:
     return "forward" in own or "hybrid_forward" in own or own.get("_callback") is not None
 
 
+def is_watched(block: gluon.Block) -> bool:
+    """Whether somebody would miss this block's call."""
+    return has_hooks(block) or is_patched(block)
+
+
 def count_step(cell: gluon.Block) -> None:
     """What a cell's stock `forward` does first."""
     cell._counter += 1
@@ -122,7 +127,7 @@ def is_unwatched_relu(block: gluon.Block | None) -> bool:
     """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
     if block is None or type(block) is not gluon.nn.Activation:
         return False
-    return block._act_type == "relu" and not (has_hooks(block) or is_patched(block))
+    return block._act_type == "relu" and not is_watched(block)
 
 
 class OwnKernel:

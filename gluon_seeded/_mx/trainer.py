@@ -110,7 +110,7 @@ def start_step(optimizer: Optimizer, indices: Sequence[int]) -> None:
 def count_update(optimizer: Optimizer, index: int) -> int:
     """Count an update as the optimizer's own method would, and return the index's count."""
     optimizer._update_count(index)
-    return optimizer._index_update_count[index]
+    return update_counts(optimizer)[index]
 
 
 def rates(optimizer: Optimizer, index: int) -> tuple[float, float]:

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon.model_zoo.vision.mobilenet import RELU6
@@ -29,7 +27,7 @@ def in_turn(children: Sequence[gluon.Block], x: Any) -> Any:
     """What calling each child on the last one's result gives."""
     queue, goes_on = deque(children), False
     while queue:
-        if (goes_on or type(queue[0]) in _SEEDED) and _is_plain(x):
+        if (goes_on or type(queue[0]) in _SEEDED) and arrays.is_plain(x):
             stages = _take_stages(queue, shape := x.shape, x.ctx)
             if stages:
                 x = arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, stages, matrix=True))
@@ -46,7 +44,7 @@ def in_turn(children: Sequence[gluon.Block], x: Any) -> Any:
 
 def alone(layer: gluon.Block, x: nd.NDArray) -> nd.NDArray | None:
     """A stock layer's result by our operator, or None if its own is the better one."""
-    if not _is_plain(x) or math.prod(shape := x.shape) < _WORTHWHILE:
+    if not arrays.is_plain(x) or math.prod(shape := x.shape) < _WORTHWHILE:
         return None
     if layers.is_patched(layer) or isinstance(x.grad, nd.sparse.BaseSparseNDArray):
         return None
@@ -54,15 +52,10 @@ def alone(layer: gluon.Block, x: nd.NDArray) -> nd.NDArray | None:
     return stage and arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, [stage], matrix=True))
 
 
-def _is_plain(x: Any) -> bool:
-    is_dense = isinstance(x, nd.NDArray) and not isinstance(x, nd.sparse.BaseSparseNDArray)
-    return is_dense and x.dtype is np.float32 and arrays.is_host(x.ctx)
-
-
 def _take_stages(queue: deque[gluon.Block], shape: Shape, ctx: mx.Context) -> list[ops.Stage]:
     """Take layers off the queue until one must be called: it is unknown, watched, or not ready."""
     stages = []
-    while queue and shape and all(shape) and not _is_watched(layer := queue[0]):
+    while queue and shape and all(shape) and not layers.is_watched(layer := queue[0]):
         act = layer.act if type(layer) in _SEEDED else None
         bounds = _absorbed(layer, act if act is not None else queue[1] if len(queue) > 1 else None)
         if (stage := _stage(layer, shape, ctx, bounds)) is None:
@@ -77,16 +70,12 @@ def _take_stages(queue: deque[gluon.Block], shape: Shape, ctx: mx.Context) -> li
     return stages
 
 
-def _is_watched(block: gluon.Block) -> bool:
-    return layers.has_hooks(block) or layers.is_patched(block)
-
-
 def _absorbed(layer: gluon.Block, follower: gluon.Block | None) -> Bounds:
     """The follower as an activation, if the layer's operator can apply it on the way out."""
     is_norm = type(layer) is gluon.nn.BatchNorm
     if (is_norm or type(layer) in _SEEDED) and layers.is_unwatched_relu(follower):
         return RELU
-    is_clip = is_norm and type(follower) is RELU6 and not _is_watched(follower)
+    is_clip = is_norm and type(follower) is RELU6 and not layers.is_watched(follower)
     return ops.normalization.RELU6 if is_clip else LINEAR
 
 
