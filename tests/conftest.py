@@ -22,13 +22,16 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(kernels, "_active", kernels.load(request.param))
 
 
-@pytest.fixture(params=["best", "portable", "numpy"])
+@pytest.fixture(params=["avx512", "avx2", "portable", "numpy"])
 def loops(request, monkeypatch):
     """Run a test on each implementation of the kernels."""
     module = kernels.load("numpy" if request.param == "numpy" else "native")
     monkeypatch.setattr(kernels, "_active", module)
-    if request.param == "portable":
-        assert module.configure(3, False) == "portable"
+    level = {"portable": 0, "avx2": 1, "avx512": 2}.get(request.param)
+    if level is not None and module.configure(3, level) != request.param:
+        assert level, "every CPU has the portable loops"
+        kernels.load("native")
+        pytest.skip(f"this CPU has no {request.param}")
     yield
     kernels.load("native")
 

@@ -215,7 +215,7 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
     x, dy = noise(700, 300), noise(500, 300)
     results = set()
     for threads in (1, 2, 7):
-        native.configure(threads, True)
+        native.configure(threads, 2)
         sampled = np.zeros(len(positions), "f")
         kernels.sampled([(w, sampled)], dy, x)
         outputs = [sampled]

@@ -20,6 +20,7 @@ __all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans"]
 _SPARSE_COST = (3, 200)
 """What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
 _LARGEST = float(np.finfo(np.float32).max)
+_BEST = 2  # of the instruction sets: portable, AVX2, AVX-512
 _cores: set[int] = set()
 
 
@@ -47,7 +48,7 @@ def load(name: str) -> ModuleType:
             raise ImportError(f"GLUON_SEEDED_BACKEND is 'native', but {problem}") from error
         warnings.warn(f"{problem}. Using the slower NumPy kernels.", RuntimeWarning, stacklevel=2)
         return reference
-    native.configure(thread_count(), True)
+    native.configure(thread_count(), _BEST)
     return native
 
 
@@ -65,7 +66,7 @@ def use_cores(cores: Collection[int]) -> None:
     if _active is not reference:
         for core in cores:
             _active.allow_core(core)
-        _active.configure(thread_count(), True)
+        _active.configure(thread_count(), _BEST)
 
 
 def _buffer(out: np.ndarray | None, *shape: int) -> np.ndarray:

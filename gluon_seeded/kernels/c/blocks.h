@@ -11,6 +11,17 @@ typedef int32_t lanes __attribute__((vector_size(32)));
 #define SPECIALIZED static inline __attribute__((always_inline)) /* for its constant arguments */
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+/* The longest vector that the CPU has, for the loops that gain by it. */
+#ifndef BROAD
+#define BROAD 8
+#define BROAD_FMA FMA
+#define BROAD_SUM SUM
+#endif
+typedef float broad __attribute__((vector_size(4 * BROAD), aligned(4), may_alias));
+#define BROAD_AT(pointer) (*(broad *)(pointer))
+#define BROAD_SPLAT(s) ((s) - (broad){0})
+#define UNROLLED _Pragma("GCC unroll 16")
+
 enum { MR = 6, NR = 16 }; /* the block of a product that fits in 12 registers */
 
 /* A macro, since a function would pass vectors differently on each CPU. A NaN stays, as in MXNet. */
@@ -48,6 +59,21 @@ static inline void transpose_block(const float *from, int64_t from_ld, int64_t r
         for (int64_t j = 0; j < cols; j++) to[j * to_ld + i] = from[i * from_ld + j];
 }
 
+/* `multiply` for up to four broad vectors of columns, where there are 32 registers. */
+SPECIALIZED void multiply_broad(const float *a, int64_t row_step, int64_t depth_step, const float *b, int64_t ld,
+                                int64_t depth, float *out, int64_t out_ld, int add, const int vectors) {
+#define EACH_SUM UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int v = 0; v < vectors; v++)
+    broad sums[MR][4];
+    EACH_SUM sums[i][v] = (broad){0};
+    for (int64_t k = 0; k < depth; k++, b += ld, a += depth_step) {
+        EACH_SUM sums[i][v] = BROAD_FMA(BROAD_SPLAT(a[i * row_step]), BROAD_AT(b + BROAD * v), sums[i][v]);
+        __asm__("" : "+r"(a));
+    }
+    if (add) EACH_SUM sums[i][v] += BROAD_AT(out + i * out_ld + BROAD * v);
+    EACH_SUM BROAD_AT(out + i * out_ld + BROAD * v) = sums[i][v];
+#undef EACH_SUM
+}
+
 /* out[i][j] = the sum over k of a[i * row_step + k * depth_step] * panel[k][j], or with `add`, +=.
  * That is for all MR rows, and for `width` rounded up to 8 columns: the caller leaves room. */
 SPECIALIZED void multiply(const float *a, int64_t row_step, int64_t depth_step, const float *panel, int64_t ld,
@@ -61,7 +87,12 @@ SPECIALIZED void multiply(const float *a, int64_t row_step, int64_t depth_step, 
     AT(to + i * out_ld + offset) = side##i;
 #define PUT_LEFT(i) PUT(i, left, 0)
 #define PUT_RIGHT(i) PUT(i, right, 8)
-    for (int64_t j = 0; j < width; j += NR) {
+    int64_t j = 0;
+#define IN_BLOCKS(vectors)                                            \
+    for (; BROAD > 8 && j + BROAD * vectors - 8 < width; j += BROAD * vectors) \
+        multiply_broad(a, row_step, depth_step, panel + j, ld, depth, out + j, out_ld, add, vectors);
+    IN_BLOCKS(4) IN_BLOCKS(3) IN_BLOCKS(2)
+    for (; j < width; j += NR) {
         const float *b = panel + j, *column = a;
         float *to = out + j;
         EACH_ROW(CLEAR)

@@ -70,7 +70,7 @@ typedef struct {
 
 extern const Loops portable_loops;
 #if defined(__x86_64__)
-extern const Loops avx2_loops;
+extern const Loops avx2_loops, avx512_loops;
 #endif
 
 #endif

@@ -368,16 +368,21 @@ FUNCTION(spin) {
     return finish(call, loops->spin, 1);
 }
 
-/* configure(threads, allow_avx2) -> the name of the instruction set now in use */
+/* configure(threads, level) -> the name of the instruction set now in use, which is the best that the
+ * CPU has up to that level */
 FUNCTION(configure) {
-    int threads, allow_avx2;
-    if (!PyArg_ParseTuple(args, "ip", &threads, &allow_avx2)) return NULL;
+    static const char *const names[] = {"portable", "avx2", "avx512"};
+    int threads, allowed, level = 0;
+    if (!PyArg_ParseTuple(args, "ii", &threads, &allowed)) return NULL;
     pool_set_threads(threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads);
     loops = &portable_loops;
 #if defined(__x86_64__)
-    if (allow_avx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) loops = &avx2_loops;
+#define HAS __builtin_cpu_supports
+    if (allowed > 0 && HAS("avx2") && HAS("fma")) loops = &avx2_loops, level = 1;
+    if (allowed > 1 && level && HAS("avx512f") && HAS("avx512vl") && HAS("avx512bw") && HAS("avx512dq"))
+        loops = &avx512_loops, level = 2;
 #endif
-    return PyUnicode_FromString(loops == &portable_loops ? "portable" : "avx2");
+    return PyUnicode_FromString(names[level]);
 }
 
 /* allow_core(number): let the pool's threads run there, wherever their creator is bound */

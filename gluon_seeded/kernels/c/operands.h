@@ -65,12 +65,12 @@ move_run(const float *restrict from, int64_t from_step, float *restrict to, int6
     for (; i < length; i++) to[i * to_step] = add ? to[i * to_step] + from[i * from_step] : from[i * from_step];
 }
 
-/* panel[i][j] = operand[first + i][the strip's column j], with zeros up to a multiple of 8 columns. */
+/* panel[i][j] = operand[first + i][the strip's column j], with zeros up to a whole vector. */
 static void pack(const Strip *strip, int64_t first, int64_t count, float *panel, int64_t ld) {
     const Operand *of = strip->of;
     const int64_t stride = strip->stride;
-    if (strip->width % 8)
-        for (int64_t i = 0; i < count; i++) AT(panel + i * ld + strip->width / 8 * 8) = (vec){0};
+    for (int64_t j = strip->width / 8 * 8; j < MIN(ld, CEIL_DIV(strip->width, BROAD) * BROAD); j += 8)
+        for (int64_t i = 0; i < count; i++) AT(panel + i * ld + j) = (vec){0};
     if (is_batch_major(strip)) {
         for (int r = 0; r < strip->runs; panel += strip->length[r++])
             transpose_block(of->data + first + strip->offset[r], stride, strip->length[r], count, panel, ld);

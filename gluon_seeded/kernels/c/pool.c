@@ -44,7 +44,11 @@ static void drain(Batch *batch) {
         if (kept) pthread_setspecific(scratch_key, memory);
     }
     void *scratch = (char *)memory + -(uintptr_t)memory % LINE;
-    for (int64_t i; (i = batch->next++) < batch->count;) batch->task(batch->job, i, scratch);
+    /* Neighbouring tasks share cache lines, so a thread takes a run of them: a long one at first. */
+    for (int64_t left; (left = batch->count - batch->next) > 0;) {
+        const int64_t length = left / (2 * threads) + 1, first = atomic_fetch_add(&batch->next, length);
+        for (int64_t i = first; i < first + length && i < batch->count; i++) batch->task(batch->job, i, scratch);
+    }
     if (!kept) free(memory);
 }
 

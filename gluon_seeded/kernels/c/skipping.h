@@ -2,8 +2,8 @@
  * either direction. One example's outputs stay in registers, and a mask says which of a tile's lines to add. */
 
 enum {
-    SKIP_VECTORS = 12,
-    SKIP_OUTPUTS = 8 * SKIP_VECTORS,
+    SKIP_OUTPUTS = 96,
+    SKIP_VECTORS = SKIP_OUTPUTS / BROAD,
     SKIP_DEPTH = 64,              /* the bits of a mask; so many lines of SKIP_OUTPUTS stay in L1 */
     SKIP_STEP = 4 * SKIP_DEPTH,   /* forward: weight columns built at once */
     SKIP_SPAN = 4 * SKIP_OUTPUTS, /* outputs that share one copy of the input */
@@ -34,16 +34,16 @@ static void take_inputs(const Operand *x, const Part *part, int64_t first, int64
 SPECIALIZED void add_lines(const Inputs *in, int64_t examples, const float *lines, int64_t ld, float *sums) {
     for (int64_t j = 0; j < examples; j++, sums += SKIP_OUTPUTS) {
         const float *values = in->values[j];
-        vec own[SKIP_VECTORS];
-        for (int v = 0; v < SKIP_VECTORS; v++) own[v] = AT(sums + 8 * v);
+        broad own[SKIP_VECTORS];
+        for (int v = 0; v < SKIP_VECTORS; v++) own[v] = BROAD_AT(sums + BROAD * v);
         for (uint64_t mask = in->masks[j]; mask; mask &= mask - 1) {
             const uint64_t k = (unsigned)__builtin_ctzll(mask);
-            const vec s = SPLAT(values[k]);
+            const broad s = BROAD_SPLAT(values[k]);
             const float *line = lines + k * ld;
             __asm__("" : "+r"(line)); /* or GCC works out each vector's address anew */
-            for (int v = 0; v < SKIP_VECTORS; v++) own[v] = FMA(s, AT(line + 8 * v), own[v]);
+            for (int v = 0; v < SKIP_VECTORS; v++) own[v] = BROAD_FMA(s, BROAD_AT(line + BROAD * v), own[v]);
         }
-        for (int v = 0; v < SKIP_VECTORS; v++) AT(sums + 8 * v) = own[v];
+        for (int v = 0; v < SKIP_VECTORS; v++) BROAD_AT(sums + BROAD * v) = own[v];
     }
 }
 

@@ -1,5 +1,5 @@
 /* Products that touch only the tracked positions, in O(count) arithmetic. A row of a panel is one to
- * eight vectors, which stay in registers. Each loop is compiled for every such count. */
+ * eight broad vectors, which stay in registers. Each loop is compiled for every such count. */
 
 enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
 
@@ -13,7 +13,7 @@ enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
 /* The columns of a panel that has a row for each of the matrix's columns. It should stay in L2. */
 static int64_t sparse_width(const Job *job) {
     const int64_t widest = job->w.cols > 1200 ? 32 : 64;
-    return CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, widest)), 8) * 8;
+    return CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, widest)), BROAD) * BROAD;
 }
 
 static double sparse_work(const Job *job, int64_t count) {
@@ -22,13 +22,13 @@ static double sparse_work(const Job *job, int64_t count) {
 
 SPECIALIZED int64_t gather_rows(const Matrix *w, int64_t entry, int64_t row, int64_t rows, const float *panel,
                                 float *out, const int vectors) {
-    for (uint64_t start = row * w->cols; rows--; start += w->cols, out += 8 * vectors) {
-        vec sums[8] = {{0}};
+    for (uint64_t start = row * w->cols; rows--; start += w->cols, out += BROAD * vectors) {
+        broad sums[8] = {{0}};
         EACH_ENTRY(w, entry, start, w->cols) {
-            const vec s = SPLAT(w->delta[entry]);
-            for (int v = 0; v < vectors; v++) sums[v] = FMA(s, AT(panel + 8 * (place * vectors + v)), sums[v]);
+            const broad s = BROAD_SPLAT(w->delta[entry]);
+            for (int v = 0; v < vectors; v++) sums[v] = BROAD_FMA(s, BROAD_AT(panel + BROAD * (place * vectors + v)), sums[v]);
         }
-        for (int v = 0; v < vectors; v++) AT(out + 8 * v) = sums[v];
+        for (int v = 0; v < vectors; v++) BROAD_AT(out + BROAD * v) = sums[v];
     }
     return entry;
 }
@@ -38,7 +38,7 @@ TASK(sparse_matmul_task) {
     const int64_t group_rows = w->rows / job->groups;
     const Part part = part_of(job, index, group_rows);
     const int64_t first = part.group * group_rows + part.first, end = first + part.count;
-    const int64_t width = part.end - part.column, ld = CEIL_DIV(width, 8) * 8;
+    const int64_t width = part.end - part.column, ld = CEIL_DIV(width, BROAD) * BROAD;
     float *sums = scratch, *panel = sums + BLOCK_ROWS * ld;
     Strip strip;
     open_strip(&strip, &job->x, part.column, width);
@@ -47,7 +47,7 @@ TASK(sparse_matmul_task) {
     for (int64_t row = first, entry = seek(w, 0, first * w->cols); row < end; row += BLOCK_ROWS) {
         const int64_t rows = MIN(BLOCK_ROWS, end - row);
 #define CALL(vectors) entry = gather_rows(w, entry, row, rows, panel, sums, vectors)
-        FOR_VECTORS(ld / 8, CALL)
+        FOR_VECTORS(ld / BROAD, CALL)
 #undef CALL
         deliver(job, &strip, row, rows, sums, ld);
     }
@@ -95,14 +95,14 @@ static inline int64_t first_entry(const Matrix *w, const Window *at, int64_t i, 
 
 SPECIALIZED int64_t scatter_rows(const Matrix *w, const Window at, const float *panel, float *sums, const int vectors) {
     int64_t entry = at.entry;
-    for (int64_t i = 0; i < at.rows; i++, panel += 8 * vectors) {
-        vec head[8];
-        for (int v = 0; v < vectors; v++) head[v] = AT(panel + 8 * v);
+    for (int64_t i = 0; i < at.rows; i++, panel += BROAD * vectors) {
+        broad head[8];
+        for (int v = 0; v < vectors; v++) head[v] = BROAD_AT(panel + BROAD * v);
         entry = first_entry(w, &at, i, entry);
         EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
-            const vec s = SPLAT(w->delta[entry]);
-            float *to = sums + 8 * place * vectors;
-            for (int v = 0; v < vectors; v++) AT(to + 8 * v) = FMA(s, head[v], AT(to + 8 * v));
+            const broad s = BROAD_SPLAT(w->delta[entry]);
+            float *to = sums + BROAD * place * vectors;
+            for (int v = 0; v < vectors; v++) BROAD_AT(to + BROAD * v) = BROAD_FMA(s, head[v], BROAD_AT(to + BROAD * v));
         }
     }
     return entry;
@@ -116,7 +116,7 @@ TASK(sparse_transposed_task) {
     int64_t *firsts = (int64_t *)(sums + part.count * job->width);
     Strip strip;
     for (int64_t column = part.column; column < part.end; column += job->width) {
-        const int64_t width = MIN(job->width, part.end - column), ld = CEIL_DIV(width, 8) * 8;
+        const int64_t width = MIN(job->width, part.end - column), ld = CEIL_DIV(width, BROAD) * BROAD;
         open_strip(&strip, &job->x, column, width);
         memset(sums, 0, part.count * ld * sizeof(float));
         for (int64_t i = 0, entry = 0; i < group_rows; i += BLOCK_ROWS) {
@@ -124,7 +124,7 @@ TASK(sparse_transposed_task) {
                                column > part.column};
             pack(&strip, at.row, at.rows, panel, ld);
 #define CALL(vectors) entry = scatter_rows(w, at, panel, sums, vectors)
-            FOR_VECTORS(ld / 8, CALL)
+            FOR_VECTORS(ld / BROAD, CALL)
 #undef CALL
         }
         open_strip(&strip, &job->y, column, width);
@@ -142,15 +142,15 @@ static void sparse_transposed(Job *job) {
 SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *left, const float *right, float *out,
                                 const int vectors) {
     int64_t entry = at.entry;
-    for (int64_t i = 0; i < at.rows; i++, left += 8 * vectors) {
-        vec head[8];
-        for (int v = 0; v < vectors; v++) head[v] = AT(left + 8 * v);
+    for (int64_t i = 0; i < at.rows; i++, left += BROAD * vectors) {
+        broad head[8];
+        for (int v = 0; v < vectors; v++) head[v] = BROAD_AT(left + BROAD * v);
         entry = first_entry(w, &at, i, entry);
         EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
-            const float *from = right + 8 * place * vectors;
-            vec sum = head[0] * AT(from);
-            for (int v = 1; v < vectors; v++) sum = FMA(head[v], AT(from + 8 * v), sum);
-            out[entry] += SUM(sum);
+            const float *from = right + BROAD * place * vectors;
+            broad sum = head[0] * BROAD_AT(from);
+            for (int v = 1; v < vectors; v++) sum = BROAD_FMA(head[v], BROAD_AT(from + BROAD * v), sum);
+            out[entry] += BROAD_SUM(sum);
         }
     }
     return entry;
@@ -171,7 +171,7 @@ TASK(sampled_task) {
     int64_t *firsts = (int64_t *)(right + cols * job->width);
     Strip strip;
     for (int64_t column = 0; column < job->batch; column += job->width) {
-        const int64_t width = MIN(job->width, job->batch - column), ld = CEIL_DIV(width, 8) * 8;
+        const int64_t width = MIN(job->width, job->batch - column), ld = CEIL_DIV(width, BROAD) * BROAD;
         int64_t entries[MAX_TARGETS] = {0};
         open_strip(&strip, &job->x, column, width);
         pack(&strip, group * w->cols + col, cols, right, ld);
@@ -183,7 +183,7 @@ TASK(sampled_task) {
                 const Window at = {top + i, MIN(BLOCK_ROWS, rows - i), col, cols, firsts + t * rows + i, entries[t],
                                    column > 0};
 #define CALL(vectors) entries[t] = sample_rows(&target, at, left, right, job->samples[t], vectors)
-                FOR_VECTORS(ld / 8, CALL)
+                FOR_VECTORS(ld / BROAD, CALL)
 #undef CALL
             }
         }
