@@ -12,6 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from . import paging, reference
+from .block import FLOAT32, Block
 from .interface import NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
 
 __all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans"]
@@ -19,6 +20,8 @@ __all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans"]
 
 _SPARSE_COST = (3, 200)
 """What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
+_LONG_BATCH = 512
+"""The tiled product builds a weight again for each 128 columns. From here on, once is better."""
 _LARGEST = float(np.finfo(np.float32).max)
 _BEST = 2  # of the instruction sets: portable, AVX2, AVX-512
 _cores: set[int] = set()
@@ -168,9 +171,17 @@ def matmul(
     """out = W @ x, or W.T @ x; see `reference.in_bands`."""
     if paging.is_paged(w):
         paging.matmul(_active, w, x, out, groups, transposed, bias, relu, taps)
+    elif is_sparse(w):
+        _active.sparse_matmul(w, x, out, groups, transposed, bias, relu, taps)
     else:
-        product = _active.sparse_matmul if is_sparse(w) else _active.matmul
-        product(w, x, out, groups, transposed, bias, relu, taps)
+        batch = (x if transposed else out).size // w.rows
+        w = _built(w) if batch >= _LONG_BATCH and w.rows * w.cols <= TILE else w
+        _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
+
+
+def _built(w: Weight) -> Any:
+    values = Block(FLOAT32, rows(w, slice(0, w.rows)).reshape(-1))
+    return paging.Part(values, w.rows, w.cols, np.empty(0, np.uint32), w.delta[:0])
 
 
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
@@ -190,8 +201,15 @@ def sampled(
     for w, out in targets:
         if w.positions is None:
             _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
-    if sparse := tuple(target for target in targets if target[0].positions is not None):
+    if not (sparse := tuple(target for target in targets if target[0].positions is not None)):
+        return
+    w = sparse[0][0]
+    if 2 * sum(len(out) for _, out in sparse) < w.rows * w.cols:
         _active.sampled(sparse, dy, x, groups)
+        return
+    _active.outer(w, dy, x, 0, whole := _buffer(None, w.rows, w.cols), groups, False)
+    for w, out in sparse:
+        out += whole.take(w.positions)
 
 
 def outer(

@@ -261,8 +261,8 @@ def depthwise_backward(
 
 
 def max_pool(table: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndarray) -> None:
-    """out[n, p] = the largest x[n, table[p, t]], and winners[n, p] = the first such t"""
-    padded = np.pad(x, ((0, 0), (0, 1)), constant_values=-np.inf)
+    """out[n, p, j] = the largest x[n, table[p, t], j], and winners[n, p, j] = the first such t"""
+    padded = np.pad(x, ((0, 0), (0, 1), (0, 0)), constant_values=-np.inf)
     out[...], winners[...] = padded.take(table[:, 0], 1), 0
     for tap in range(1, table.shape[1]):
         values = padded.take(table[:, tap], 1)
@@ -272,7 +272,7 @@ def max_pool(table: np.ndarray, x: np.ndarray, out: np.ndarray, winners: np.ndar
 
 def unpool(table: np.ndarray, winners: np.ndarray, dy: np.ndarray, dx: np.ndarray) -> None:
     """dx = the gradient of `max_pool`'s input"""
-    total = np.zeros((len(dx), dx.shape[1] + 1), np.float32)
+    total = np.zeros((len(dx), dx.shape[1] + 1, dx.shape[2]), np.float32)
     for tap, pixels in enumerate(table.T):
         total[:, pixels] += np.where(winners == tap, dy, 0)
     dx[...] = total[:, :-1]

@@ -25,20 +25,22 @@ _SEEDED = {Dense, *convolution.KINDS}
 
 def in_turn(children: Sequence[gluon.Block], x: Any) -> Any:
     """What calling each child on the last one's result gives."""
-    queue, goes_on = deque(children), False
+    queue, goes_on, batch_last = deque(children), False, False
     while queue:
         if (goes_on or type(queue[0]) in _SEEDED) and arrays.is_plain(x):
-            stages = _take_stages(queue, shape := x.shape, x.ctx)
+            stages = _take_stages(queue, shape := x.shape, x.ctx, batch_last)
             if stages:
                 x = arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, stages, matrix=True))
-                goes_on = False
+                goes_on = batch_last = False
                 continue
-        layer = queue.popleft()
-        x = layer(x)
+        layer, given = queue.popleft(), x
+        x = layer(given)
         # A first call, which finds the shapes, should take the same operators as later ones.
         goes_on = type(layer) in _SEEDED and (
             layer.act is None or layers.is_unwatched_relu(layer.act)
         )
+        stage = _stage(layer, given.shape, given.ctx) if goes_on and queue else None
+        batch_last = stage is not None and stage.batch_last
     return x
 
 
@@ -48,17 +50,19 @@ def alone(layer: gluon.Block, x: nd.NDArray) -> nd.NDArray | None:
         return None
     if layers.is_patched(layer) or isinstance(x.grad, nd.sparse.BaseSparseNDArray):
         return None
-    stage = _stage(layer, shape, x.ctx, LINEAR)
+    stage = _stage(layer, shape, x.ctx)
     return stage and arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, [stage], matrix=True))
 
 
-def _take_stages(queue: deque[gluon.Block], shape: Shape, ctx: mx.Context) -> list[ops.Stage]:
+def _take_stages(
+    queue: deque[gluon.Block], shape: Shape, ctx: mx.Context, batch_last: bool
+) -> list[ops.Stage]:
     """Take layers off the queue until one must be called: it is unknown, watched, or not ready."""
     stages = []
     while queue and shape and all(shape) and not layers.is_watched(layer := queue[0]):
         act = layer.act if type(layer) in _SEEDED else None
         bounds = _absorbed(layer, act if act is not None else queue[1] if len(queue) > 1 else None)
-        if (stage := _stage(layer, shape, ctx, bounds)) is None:
+        if (stage := _stage(layer, shape, ctx, bounds, batch_last)) is None:
             break
         queue.popleft()
         if act is not None:
@@ -66,7 +70,7 @@ def _take_stages(queue: deque[gluon.Block], shape: Shape, ctx: mx.Context) -> li
         if bounds is not LINEAR:
             queue.popleft()
         stages.append(stage)
-        shape = stage.shape
+        shape, batch_last = stage.shape, stage.batch_last
     return stages
 
 
@@ -79,14 +83,21 @@ def _absorbed(layer: gluon.Block, follower: gluon.Block | None) -> Bounds:
     return ops.normalization.RELU6 if is_clip else LINEAR
 
 
-def _stage(layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds) -> ops.Stage | None:
+def _stage(
+    layer: gluon.Block,
+    shape: Shape,
+    ctx: mx.Context,
+    bounds: Bounds = LINEAR,
+    batch_last: bool = False,
+) -> ops.Stage | None:
+    """`batch_last` is how the last stage left its output, which suits pooling and BatchNorm too."""
     kind = type(layer)
     if kind in _SEEDED:
         own = blocks.own_parameters(layer)
         is_ready = all(isinstance(p, SeededWeight) and p.is_ready for p in own.values())
         return layer.stage(shape, bounds is RELU, **own) if is_ready else None
     if kind is gluon.nn.BatchNorm:
-        return _batch_norm(layer, shape, ctx, bounds)
+        return _batch_norm(layer, shape, ctx, bounds, batch_last)
     if kind is gluon.nn.LayerNorm:
         norm = layers.normalization(layer)
         affine = _vectors(layer, shape[-1], ctx) if norm.axis in (-1, len(shape) - 1) else []
@@ -94,11 +105,11 @@ def _stage(layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds) ->
     if kind is gluon.nn.Flatten:
         return ops.reshaping((shape[0], math.prod(shape[1:])))
     window = layers.max_pooling(layer)
-    return window and ops.max_pool(shape, *window)
+    return window and ops.max_pool(shape, *window, batch_last)
 
 
 def _batch_norm(
-    layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds
+    layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds, batch_last: bool
 ) -> ops.Stage | None:
     norm = layers.normalization(layer)
     is_training = autograd.is_recording() and autograd.is_training() and graph.has_epilogue()
@@ -106,7 +117,8 @@ def _batch_norm(
         return None
     if not (vectors := _vectors(layer, shape[1], ctx)):
         return None
-    return ops.batch_norm(shape, vectors[:2], vectors[2:], norm.momentum, norm.epsilon, bounds)
+    affine, running = vectors[:2], vectors[2:]
+    return ops.batch_norm(shape, affine, running, norm.momentum, norm.epsilon, bounds, batch_last)
 
 
 def _vectors(layer: gluon.Block, size: int, ctx: mx.Context) -> list[nd.NDArray]:

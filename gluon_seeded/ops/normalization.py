@@ -14,7 +14,7 @@ from .. import kernels
 from .._mx import arrays, graph
 from ..core.sources import Source
 from .stages import Backward, Operands, Stage
-from .window import Shape
+from .window import Shape, planes
 
 Bounds = tuple[float, float]
 """An activation: values below the first become 0, and those above the second become that."""
@@ -28,25 +28,26 @@ def batch_norm(
     momentum: float,
     epsilon: float,
     bounds: Bounds,
+    batch_last: bool,
 ) -> Stage:
     """Over axis 1. `affine` is gamma and beta; `running` is moved by backward, as in MXNet."""
-    planes = *shape[:2], math.prod(shape[2:])
+    flat = planes(shape, batch_last)
 
     def forward(given: Operands) -> Backward:
-        x, (gamma, beta), later = given.x.reshape(planes), given.vectors, graph.epilogue()
-        moments = kernels.batch_norm(x, gamma, beta, epsilon, bounds, given.y.reshape(planes))
+        x, (gamma, beta), later = given.x.reshape(flat), given.vectors, graph.epilogue()
+        moments = kernels.batch_norm(x, gamma, beta, epsilon, bounds, given.y.reshape(flat))
 
         def backward(
             _: object, dy: np.ndarray, dx: np.ndarray | None, slopes: graph.Gradients
         ) -> list[Source]:
-            dy, dx = dy.reshape(planes), None if dx is None else dx.reshape(planes)
+            dy, dx = dy.reshape(flat), None if dx is None else dx.reshape(flat)
             found = kernels.batch_norm_backward(x, gamma, beta, epsilon, bounds, moments, dy, dx)
             later(partial(_blend, running, moments, momentum))
             return _fill(slopes, found)
 
         return backward
 
-    return Stage(shape, forward, vectors=affine)
+    return Stage(shape, forward, vectors=affine, batch_last=batch_last)
 
 
 def layer_norm(shape: Shape, affine: Sequence[nd.NDArray], epsilon: float) -> Stage:

@@ -12,7 +12,9 @@ from .stages import Backward, Operands, Stage
 from .window import TABLE, Shape, Window, pixel_table
 
 
-def max_pool(shape: Shape, kernel: Shape, stride: Shape, pad: Shape) -> Stage | None:
+def max_pool(
+    shape: Shape, kernel: Shape, stride: Shape, pad: Shape, batch_last: bool
+) -> Stage | None:
     """Like `nd.Pooling`, with channels first. None leaves this shape to that operator."""
     window, taps = Window(kernel, stride, pad, (1,) * len(kernel), 1, False), math.prod(kernel)
     grid = window.grid_of(shape[2:])
@@ -21,16 +23,17 @@ def max_pool(shape: Shape, kernel: Shape, stride: Shape, pad: Shape) -> Stage | 
     )
     if not fits or taps > 255 or taps * math.prod(grid) > TABLE:
         return None
-    table, planes = pixel_table(window, shape[2:], grid), math.prod(shape[:2])
+    table = pixel_table(window, shape[2:], grid)
+    flat = (shape[1], -1, shape[0]) if batch_last else (shape[0] * shape[1], -1, 1)
 
     def forward(given: Operands) -> Backward:
-        winners = kernels.max_pool(table, given.x.reshape(planes, -1), given.y.reshape(planes, -1))
+        winners = kernels.max_pool(table, given.x.reshape(flat), given.y.reshape(flat))
 
         def backward(_: object, dy: np.ndarray, dx: np.ndarray | None, __: object) -> list[Source]:
             if dx is not None:
-                kernels.unpool(table, winners, dy.reshape(planes, -1), dx.reshape(planes, -1))
+                kernels.unpool(table, winners, dy.reshape(flat), dx.reshape(flat))
             return []
 
         return backward
 
-    return Stage((*shape[:2], *grid), forward)
+    return Stage((*shape[:2], *grid), forward, batch_last=batch_last)

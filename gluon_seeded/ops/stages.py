@@ -5,6 +5,7 @@ A node costs a copy of its input, and a hand-over between MXNet's threads each w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Callable, NamedTuple, Optional
 
@@ -13,6 +14,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import autograd, nd
 
+from .. import kernels
 from .._mx import graph
 from ..core import Matrix
 from ..core.sources import Source
@@ -43,6 +45,8 @@ class Stage(NamedTuple):
     weights: Sequence[Slice] = ()
     vectors: Sequence[nd.NDArray] = ()
     """The values of its ordinary Parameters."""
+    batch_last: bool = False
+    """Whether its arrays have their first axis moved to the end, which `shape` does not show."""
 
 
 class _Taken(NamedTuple):
@@ -61,6 +65,7 @@ def run(
 
     Without `read`, the first stage has `x` in a form of its own.
     """
+    stages = list(_with_turns(shape, stages))
     call = Call(x.ctx, *(weight for stage in reversed(stages) for weight in stage.weights))
     values = call.input(x, shape) if read else np.broadcast_to(np.nan, call.note(x, shape))
     unused, inputs = len(call.matrices), 1
@@ -68,7 +73,8 @@ def run(
     for number, stage in enumerate(stages, 1):
         matrices = call.matrices[unused - len(stage.weights) : unused]
         vectors = [call.input(vector) for vector in stage.vectors]
-        y = call.output(*stage.shape) if number == len(stages) else _empty(stage.shape)
+        room = (*stage.shape[1:], stage.shape[0]) if stage.batch_last else stage.shape
+        y = call.output(*room) if number == len(stages) else _empty(room)
         back = stage.forward(Operands(call.ctx, matrices, vectors, values, y))
         if is_recording:
             own = slice(inputs, inputs + len(vectors))
@@ -93,6 +99,33 @@ def run(
             dy = dx
 
     return call.finish(backward, matrix)
+
+
+def _with_turns(shape: Shape, stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Move the batch only where neighbours differ on its place. Outside, it is first."""
+    batch_last = False
+    for stage in stages:
+        if stage.batch_last != batch_last:
+            yield _turning(shape, stage.batch_last)
+        yield stage
+        shape, batch_last = stage.shape, stage.batch_last
+    if batch_last:
+        yield _turning(shape, False)
+
+
+def _turning(shape: Shape, batch_last: bool) -> Stage:
+    before = (shape[0], math.prod(shape[1:]))[:: 1 if batch_last else -1]
+
+    def backward(_: object, dy: np.ndarray, dx: np.ndarray | None, __: object) -> list[Source]:
+        if dx is not None:
+            kernels.transpose(dy.reshape(before[::-1]), dx.reshape(before))
+        return []
+
+    def forward(given: Operands) -> Backward:
+        kernels.transpose(given.x.reshape(before), given.y.reshape(before[::-1]))
+        return backward
+
+    return Stage(shape, forward, batch_last=batch_last)
 
 
 def reshaping(shape: Shape) -> Stage:

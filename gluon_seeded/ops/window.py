@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import kernels
-
 Shape = tuple[int, ...]
 TABLE = 1 << 20
 """The most entries of a `pixel_table`."""
-_LONG = 16  # the shortest line of pixels that the kernels copy at nearly full speed
+
+
+def planes(shape: Shape, batch_last: bool = False) -> Shape:
+    """Images of this shape as three axes, of which the middle one is the channels."""
+    pixels = math.prod(shape[2:])
+    return (1, shape[1], pixels * shape[0]) if batch_last else (*shape[:2], pixels)
 
 
 class Window(NamedTuple):
@@ -39,10 +42,11 @@ class Window(NamedTuple):
 class Unfolding(NamedTuple):
     """How images of one shape meet the kernels.
 
-    They are *staged*: padded, and if their lines are short, turned to have the batch last.
+    They are *staged*, which is padded.
     """
 
     batch_last: bool
+    """Whether images and grids must come so, because their lines are too short to copy quickly."""
     staged: Shape
     inside: tuple
     """The index of the image in the staged array."""
@@ -58,32 +62,16 @@ class Unfolding(NamedTuple):
     def stage(self, image: np.ndarray) -> np.ndarray:
         """This may be the image itself."""
         if not self.is_padded:
-            return self.turned(image)
+            return image
         staged = np.zeros(self.staged, np.float32)
-        staged[self.inside] = self.turned(image)
+        staged[self.inside] = image
         return staged
 
     def unfolded(self, staged: np.ndarray) -> np.ndarray:
         return np.ndarray(self.shape, np.float32, staged, 0, self.strides if staged.size else None)
 
-    def turned(self, values: np.ndarray) -> np.ndarray:
-        if not self.batch_last:
-            return values
-        return kernels.transpose(values.reshape(len(values), -1)).reshape(*values.shape[1:], -1)
-
-    def room(self, out: np.ndarray) -> np.ndarray:
-        """Where to compute the turned values that `finish` will put in `out`."""
-        return np.empty((*out.shape[1:], len(out)), np.float32) if self.batch_last else out
-
-    def finish(self, turned: np.ndarray, out: np.ndarray) -> None:
-        if self.batch_last:
-            matrix = np.ascontiguousarray(turned).reshape(-1, len(out))
-            kernels.transpose(matrix, out.reshape(len(out), -1))
-        elif turned is not out:
-            out[...] = turned
-
-    def by_channel(self, turned: np.ndarray) -> np.ndarray:
-        return turned if self.batch_last else turned.swapaxes(0, 1)
+    def by_channel(self, grid: np.ndarray) -> np.ndarray:
+        return grid if self.batch_last else grid.swapaxes(0, 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,7 +81,7 @@ def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
     padded = [n + 2 * p for n, p in zip(space, window.pad)]
     taps = math.prod(window.kernel)
     is_pointwise = taps == 1 and tuple(padded) == grid
-    batch_last = (math.prod(grid) if is_pointwise else grid[-1]) < min(_LONG, batch)
+    batch_last = math.prod(grid) < min(16, batch) if is_pointwise else grid[-1] < min(32, batch)
 
     staged = (channels, *padded, batch) if batch_last else (batch, channels, *padded)
     steps = [4 * math.prod(staged[axis + 1 :]) for axis in range(len(staged))]

@@ -27,6 +27,17 @@ enum { MR = 6, NR = 16 }; /* the block of a product that fits in 12 registers */
 /* A macro, since a function would pass vectors differently on each CPU. A NaN stays, as in MXNet. */
 #define rectified(v) ((vec)((lanes)(v) & ~((v) <= 0)))
 
+/* A choice of bits. A branch would keep the loop from being vectorized. */
+static inline float either(int condition, float yes, float no) {
+    uint32_t a, b;
+    memcpy(&a, &yes, 4), memcpy(&b, &no, 4);
+    a = (a & -(uint32_t)condition) | (b & (uint32_t)(condition - 1));
+    memcpy(&yes, &a, 4);
+    return yes;
+}
+
+static inline float unless(int condition, float value) { return either(condition, 0, value); }
+
 static inline float dot(const float *a, const float *b, int64_t n) {
     vec s0 = {0}, s1 = {0}, s2 = {0}, s3 = {0};
     int64_t i = 0;

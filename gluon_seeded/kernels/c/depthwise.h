@@ -1,5 +1,5 @@
-/* Windows on each channel alone: its own filter, or max pooling. A vector holds one pixel of eight
- * channels, and `table` names the pixel under each tap of each place. Number `pixels` is the padding. */
+/* Each channel with its own filter. A vector holds one pixel of eight channels, and `table` names the
+ * pixel under each tap of each place. Number `pixels` is the padding. */
 
 static void load_planes(const float *planes, int64_t lanes, int64_t pixels, float *vectors) {
     transpose_block(planes, pixels, lanes, pixels, vectors, 8);
@@ -91,46 +91,3 @@ TASK(depthwise_backward_task) {
 static void depthwise_backward(Job *job) {
     run(depthwise_backward_task, job, CEIL_DIV(job->groups, 8), 2 * depthwise_work(job), depthwise_scratch(job));
 }
-
-/* A task is eight planes. Of equal values, the first tap wins, and a NaN beats any number. */
-TASK(max_pool_task) {
-    OPEN_JOB;
-    const int64_t plane = 8 * index, count = MIN(8, job->batch - plane), places = job->places, taps = job->taps;
-    float *image = scratch, *out = image + 8 * (job->pixels + 1), *winners = out + 8 * places, *turned = winners + 8 * places;
-    const int32_t *table = job->table;
-    load_planes(job->in + plane * job->pixels, count, job->pixels, image);
-    AT(out - 8) = SPLAT(-__builtin_inff());
-    for (int64_t p = 0; p < places; p++, table += taps) {
-        vec best = AT(image + 8 * (int64_t)table[0]), winner = {0};
-        for (int t = 1; t < taps; t++) {
-            const vec value = AT(image + 8 * (int64_t)table[t]);
-            const lanes wins = (value > best) | (value != value);
-            best = (vec)(((lanes)value & wins) | ((lanes)best & ~wins));
-            winner = (vec)(((lanes)SPLAT((float)t) & wins) | ((lanes)winner & ~wins));
-        }
-        AT(out + 8 * p) = best, AT(winners + 8 * p) = winner;
-    }
-    store_planes(out, count, places, job->out + plane * places);
-    store_planes(winners, count, places, turned);
-    uint8_t *restrict to = job->winners + plane * places;
-    for (int64_t i = 0; i < count * places; i++) to[i] = (int)turned[i];
-}
-
-static void max_pool(Job *job) {
-    run(max_pool_task, job, CEIL_DIV(job->batch, 8), 8.0 * job->batch * job->pixels, 8 * (job->pixels + 1 + 3 * job->places));
-}
-
-TASK(unpool_task) {
-    OPEN_JOB;
-    const int64_t places = job->places, pixels = job->pixels, taps = job->taps;
-    for (int64_t plane = 8 * index; plane < MIN(8 * index + 8, job->batch); plane++) {
-        const uint8_t *winners = job->winners + plane * places;
-        const int32_t *table = job->table;
-        const float *dy = job->in + plane * places;
-        float *dx = memset(job->out + plane * pixels, 0, pixels * sizeof(float));
-        for (int64_t p = 0; p < places; p++, table += taps)
-            if (winners[p] < taps && table[winners[p]] < pixels) dx[table[winners[p]]] += dy[p];
-    }
-}
-
-static void unpool(Job *job) { run(unpool_task, job, CEIL_DIV(job->batch, 8), 8.0 * job->batch * job->pixels, 0); }

@@ -181,20 +181,20 @@ static void open_depthwise(Call *call, PyObject *filters, PyObject *table, PyObj
 FUNCTION(max_pool) {
     PyObject *table, *x, *out, *winners;
     PARSE("OOOO", &table, &x, &out, &winners);
-    job->in = READ(call, x, &job->batch, &job->pixels);
+    job->in = READ(call, x, &job->batch, &job->pixels, &job->length);
     open_table(call, table);
-    job->out = WRITTEN(call, out, &job->batch, &job->places);
-    job->winners = SHAPED(call, winners, "B", PyBUF_WRITABLE, &job->batch, &job->places);
+    job->out = WRITTEN(call, out, &job->batch, &job->places, &job->length);
+    job->winners = SHAPED(call, winners, "B", PyBUF_WRITABLE, &job->batch, &job->places, &job->length);
     return finish(call, loops->max_pool, 1);
 }
 
 FUNCTION(unpool) {
     PyObject *table, *winners, *dy, *dx;
     PARSE("OOOO", &table, &winners, &dy, &dx);
-    job->out = WRITTEN(call, dx, &job->batch, &job->pixels);
+    job->out = WRITTEN(call, dx, &job->batch, &job->pixels, &job->length);
     open_table(call, table);
-    job->in = READ(call, dy, &job->batch, &job->places);
-    job->winners = SHAPED(call, winners, "B", 0, &job->batch, &job->places);
+    job->in = READ(call, dy, &job->batch, &job->places, &job->length);
+    job->winners = SHAPED(call, winners, "B", 0, &job->batch, &job->places, &job->length);
     return finish(call, loops->unpool, 1);
 }
 

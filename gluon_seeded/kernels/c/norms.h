@@ -3,13 +3,6 @@
 
 enum { LANES = 256 };
 
-/* Zero if the condition holds. A branch would keep the loop from being vectorized. */
-static inline float unless(int condition, float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    return from_bits(bits & (uint32_t)(condition - 1));
-}
-
 /* A task's channels, which are one run of each example: one long plane, or several short ones. Each
  * lane serves one channel, so the inner loops need no sums across a vector. */
 typedef struct {
