@@ -84,13 +84,6 @@ def is_plain(x: Any) -> bool:
     return is_dense and x.dtype is np.float32 and is_host(x.ctx)
 
 
-def common_size(*vectors: nd.NDArray) -> int:
-    """Their size if all are plain vectors of one size, and else 0."""
-    shape = vectors[0].shape
-    fits = len(shape) == 1 and all(is_plain(array) and array.shape == shape for array in vectors)
-    return shape[0] if fits else 0
-
-
 def vector(array: nd.NDArray, size: int) -> np.ndarray:
     """`writable`, much sooner, for a float32 vector that no operator is waiting to read.
 
@@ -101,11 +94,11 @@ def vector(array: nd.NDArray, size: int) -> np.ndarray:
 
 
 class Shared:
-    """A host vector of ours that both MXNet's operators and NumPy use, viewed once and for all."""
+    """A host vector that both MXNet's operators and NumPy use, viewed once and for all."""
 
-    def __init__(self, array: nd.NDArray) -> None:
+    def __init__(self, array: nd.NDArray, memory: np.ndarray | None = None) -> None:
         # A view that did not wait would race with a queued operator to allocate the memory.
-        self.array, self._memory = array, writable(array)
+        self.array, self._memory = array, writable(array) if memory is None else memory
         self._parts: dict[tuple[int, int], nd.NDArray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -128,6 +121,13 @@ class Shared:
                 self._parts.clear()
             self._parts[key] = self.array[span]
         return self._parts[key]
+
+
+def share_alike(*given: nd.NDArray) -> list[Shared]:
+    """Arrays as `vector` takes them, or nothing unless all are plain vectors of one size."""
+    shape = given[0].shape
+    fits = len(shape) == 1 and all(is_plain(array) and array.shape == shape for array in given)
+    return [Shared(array, vector(array, *shape)) for array in given] if fits and shape[0] else []
 
 
 def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> nd.NDArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from ..weight import SeededWeight
 
 class Slot:
     """An ordinary Parameter. `index` is what the optimizer knows it by."""
+
+    _shared: Sequence[arrays.Shared] = ()
 
     def __init__(self, param: Any, index: int) -> None:
         self.param, self.index = param, index
@@ -41,6 +44,12 @@ class Slot:
 
     def grads(self) -> list[nd.NDArray]:
         return [array.as_nd_ndarray() for array in self.param.list_grad()]
+
+    def share(self, *vectors: nd.NDArray) -> Sequence[arrays.Shared]:
+        """`arrays.share_alike`, which takes longer than a small update, so its answer is kept."""
+        if [id(shared.array) for shared in self._shared] != list(map(id, vectors)):
+            self._shared = arrays.share_alike(*vectors)
+        return self._shared
 
     def gradient_values(self) -> np.ndarray:
         """The first context's gradient, without the zeros of a sparse one. Do not write to it."""

@@ -12,7 +12,6 @@ import numpy as np
 from mxnet import autograd, nd
 
 from .. import kernels
-from .._mx import arrays
 from .._mx import trainer as private
 from ..distributed import Cluster
 from . import optimizers
@@ -96,8 +95,8 @@ def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Memb
 def _update(state: State, slot: Slot) -> None:
     values, *others = slot.data()
     optimizer, grad, history = state.optimizer, slot.grads()[0], state.ordinary_state(slot)
-    if optimizers.is_stock_adam(optimizer) and (size := arrays.common_size(values, grad, *history)):
-        own, slope, mean, square = (arrays.vector(a, size) for a in (values, grad, *history))
+    if optimizers.is_stock_adam(optimizer) and (shared := slot.share(values, grad, *history)):
+        own, slope, mean, square = (vector.finished() for vector in shared)
         kernels.adam(own, slope, mean, square, optimizers.adam_numbers(optimizer, slot.index))
     else:
         optimizer.update_multi_precision(slot.index, values, grad, history)

@@ -52,6 +52,7 @@ typedef struct {
     int target_count, relu, add;
     float keep, scale, epsilon, low, high, rate, decay, beta1, beta2;
     int64_t span, width; /* rows, columns or entries, and batch columns, in a task; the loop sets them */
+    int64_t share;       /* batch columns in a task that sums over several strips */
     int failed;          /* there was no memory for the scratch */
 } Job;
 

@@ -7,7 +7,9 @@ enum {
     TILE_COLS = 384,
     TILE_LD = 400,   /* an odd count of cache lines, so that a column spreads over all sets */
     THIN = 4,        /* batches up to this size use dot products rather than padded panels */
-    THIN_DEPTH = 2048
+    THIN_DEPTH = 2048,
+    SHARES = 8,      /* gradient: the most parts of a batch that are summed apart, whatever the threads */
+    SHARED_FLOATS = 1 << 17
 };
 
 /* The length of a panel's rows: an odd count of cache lines, if there are more than two. */
@@ -169,10 +171,14 @@ static void tiled_transposed(Job *job) {
         TILE_ROWS * TILE_LD + (TILE_ROWS + transposed_span(job)) * padded(job->width));
 }
 
-/* Rows start..start+length of the dense gradient. A task is a span of rows by `width` columns. */
+/* Rows start..start+length of the dense gradient. A task is a span of rows by `width` columns, over
+ * a share of the batch. Each share but the first has its own sums. */
 TASK(outer_task) {
     OPEN_JOB;
     const int64_t n = job->batch, group_rows = w->rows / job->groups, strips = CEIL_DIV(w->cols, job->width);
+    const int64_t tasks = strips * CEIL_DIV(job->length, job->span), share = index / tasks, from = share * job->share;
+    float *sums = share ? job->second + (share - 1) * job->length * w->cols : job->out;
+    index %= tasks;
     const int64_t col = index % strips * job->width, width = MIN(job->width, w->cols - col);
     const int64_t first = job->start + index / strips * job->span;
     const int64_t end = MIN(first + job->span, job->start + job->length);
@@ -183,9 +189,9 @@ TASK(outer_task) {
     for (int64_t row = first, stop; row < end; row = stop) {
         const int64_t group = row / group_rows, feature = group * w->cols + col;
         stop = MIN(end, (group + 1) * group_rows);
-        for (int64_t column = 0; column < n; column += step) {
+        for (int64_t column = from; column < MIN(from + job->share, n); column += step) {
             const int64_t depth = MIN(step, n - column);
-            const int add = job->add || column > 0;
+            const int add = (job->add && !share) || column > from;
             open_strip(&dy, &job->dy, column, depth);
             open_strip(&x, &job->x, column, depth);
             pack(&dy, row, stop - row, left, ld);
@@ -199,7 +205,7 @@ TASK(outer_task) {
             }
             for (int64_t i = row; i < stop; i += MR) {
                 const float *a = left + (i - row) * ld;
-                float *out = job->out + (i - job->start) * w->cols + col;
+                float *out = sums + (i - job->start) * w->cols + col;
                 const int64_t rows = MIN(MR, stop - i), whole = rows == MR ? width / 8 * 8 : 0;
                 multiply(a, ld, 1, right, wide, depth, whole, out, w->cols, add);
                 multiply(a, ld, 1, right + whole, wide, depth, width - whole, edge, wide, 0);
@@ -209,11 +215,18 @@ TASK(outer_task) {
     }
 }
 
+/* Tasks that split a small gradient would each copy all of one long factor, so they split the batch. */
 static void outer(Job *job) {
     const int64_t step = MIN(job->batch, WIDTH), widest = step > 32 ? 2 * WIDTH : 8 * WIDTH;
-    job->span = TASK_ROWS / 2;
-    const int64_t spans = CEIL_DIV(job->length, job->span);
-    job->width = even_step(job->w.cols, MIN(widest, CEIL_DIV(job->w.cols * spans, 16 * pool_threads()) * 16));
-    run(outer_task, job, spans * CEIL_DIV(job->w.cols, job->width), (double)job->length * job->w.cols * (job->batch + 8),
+    const int64_t size = job->length * job->w.cols;
+    const int64_t parts = MAX(1, MIN(MIN(SHARES, SHARED_FLOATS / size), job->batch / (4 * WIDTH)));
+    job->span = TASK_ROWS / 2, job->share = CEIL_DIV(job->batch, parts * WIDTH) * WIDTH;
+    const int64_t shares = CEIL_DIV(job->batch, job->share), others = shares * CEIL_DIV(job->length, job->span);
+    job->width = even_step(job->w.cols, MIN(widest, CEIL_DIV(job->w.cols * others, 16 * pool_threads()) * 16));
+    if ((job->failed = shares > 1 && !(job->second = malloc((shares - 1) * size * sizeof(float))))) return;
+    run(outer_task, job, others * CEIL_DIV(job->w.cols, job->width), (double)size * (job->batch + 8),
         (job->span + MR + job->width) * padded(step) + (step + MR) * padded(job->width));
+    for (int64_t share = 1; share < shares && !job->failed; share++)
+        move_run(job->second + (share - 1) * size, 1, job->out, 1, size, 1);
+    free(job->second);
 }
