@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gluon_seeded import kernels
+from gluon_seeded._mx import graph
 
 import mxnet as mx
 
@@ -39,3 +40,11 @@ def loops(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def repeatable():
     mx.random.seed(0)
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    """One item for each node of ours that is recorded."""
+    seen, record = [], graph.record
+    monkeypatch.setattr(graph, "record", lambda *args: (seen.append(1), record(*args)))
+    return seen

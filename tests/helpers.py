@@ -146,3 +146,18 @@ def finish(process, limit=150):
 
 def run_script(source, *arguments, **environment):
     return finish(start_script(source, *arguments, **environment))
+
+
+def chain_twins(build, x, kind=gluon.nn.HybridSequential):
+    net, stock = kind(), kind()
+    net.add(*build()), stock.add(*build())
+    gs.convert(net, 0.5, sample=x).initialize(mx.init.Xavier())
+    net(x)
+    for number, param in enumerate(net.collect_params(".*(gamma|beta)").values()):
+        param.set_data(3 * noise(*param.shape, seed=number))
+    return perturb(net), copy_into(stock, net)
+
+
+def assert_same_state(net, stock):
+    for ours, theirs in zip(values(net), values(stock)):
+        assert_close(ours, theirs)

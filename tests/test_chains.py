@@ -4,7 +4,7 @@ import gc
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_twins, copy_into, noise, perturb, values
+from helpers import assert_close, assert_same_state, assert_twins, chain_twins, noise, values
 
 import gluon_seeded as gs
 from gluon_seeded._mx import graph
@@ -14,29 +14,6 @@ import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from mxnet.gluon.model_zoo.vision.mobilenet import RELU6
-
-
-@pytest.fixture
-def nodes(monkeypatch):
-    """One item for each node of ours that is recorded."""
-    seen, record = [], graph.record
-    monkeypatch.setattr(graph, "record", lambda *args: (seen.append(1), record(*args)))
-    return seen
-
-
-def twins(build, x, kind=nn.HybridSequential):
-    net, stock = kind(), kind()
-    net.add(*build()), stock.add(*build())
-    gs.convert(net, 0.5, sample=x).initialize(mx.init.Xavier())
-    net(x)
-    for number, param in enumerate(net.collect_params(".*(gamma|beta)").values()):
-        param.set_data(3 * noise(*param.shape, seed=number))
-    return perturb(net), copy_into(stock, net)
-
-
-def assert_same_state(net, stock):
-    for ours, theirs in zip(values(net), values(stock)):
-        assert_close(ours, theirs)
 
 
 def convnet():
@@ -60,8 +37,9 @@ def convnet():
 
 @pytest.mark.parametrize("kind", [nn.Sequential, nn.HybridSequential])
 @pytest.mark.parametrize("grad_req", ["write", "add"])
-def test_a_chain_is_one_node_and_equals_the_stock_layers(loops, nodes, kind, grad_req):
-    net, stock = twins(convnet, x := noise(7, 3, 19, 17) + 2, kind)
+@pytest.mark.parametrize("batch", [7, 18], ids=["batch first", "batch last"])
+def test_a_chain_is_one_node_and_equals_the_stock_layers(loops, nodes, kind, grad_req, batch):
+    net, stock = chain_twins(convnet, x := noise(batch, 3, 19, 17) + 2, kind)
     for each in (net, stock):
         each.collect_params(".*(weight|bias|gamma)").setattr("grad_req", grad_req)
     assert_twins(net, stock, x, passes=2)
@@ -73,7 +51,7 @@ def test_a_chain_is_one_node_and_equals_the_stock_layers(loops, nodes, kind, gra
 
 @pytest.mark.parametrize("frozen", range(0, 14, 3))
 def test_backward_stops_at_the_first_layer_that_learns(frozen):
-    net, stock = twins(convnet, x := noise(7, 3, 8, 8))
+    net, stock = chain_twins(convnet, x := noise(7, 3, 8, 8))
     for layer in (*net[:frozen], *stock[:frozen]):
         layer.collect_params().setattr("grad_req", "null")
     assert_twins(net, stock, x, input_grad=False)
@@ -94,14 +72,16 @@ def test_backward_stops_at_the_first_layer_that_learns(frozen):
 )
 def test_what_a_chain_does_not_know_is_called(nodes, middle):
     x = noise(5, 4, 8) * 9
-    net, stock = twins(lambda: [nn.Conv1D(4, 2, use_bias=False), middle(), nn.Dense(3)], x)
+    net, stock = chain_twins(lambda: [nn.Conv1D(4, 2, use_bias=False), middle(), nn.Dense(3)], x)
     assert_twins(net, stock, x)
     assert_same_state(net, stock)
     assert len(nodes) == 2
 
 
 def test_recording_in_predict_mode_uses_the_running_statistics():
-    net, stock = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.Dense(3)], x := noise(5, 4) + 3)
+    net, stock = chain_twins(
+        lambda: [nn.Dense(4), nn.BatchNorm(), nn.Dense(3)], x := noise(5, 4) + 3
+    )
     assert_twins(net, stock, x, train=False)
     assert_same_state(net, stock)
 
@@ -127,7 +107,7 @@ class Rerun(autograd.Function):
 
 @pytest.mark.parametrize("how", ["predicting", "late gradient", "in a Function"])
 def test_statistics_move_when_the_stock_ones_do(how):
-    pair = twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.LayerNorm()], x := noise(5, 4) + 3)
+    pair = chain_twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.LayerNorm()], x := noise(5, 4) + 3)
     x.attach_grad(), gc.collect(), graph._collect()  # a pass waits if any node of ours is alive
     for net in reversed(pair):  # ours last, or the other's pass would finish its jobs
         with autograd.record():
@@ -141,7 +121,7 @@ def test_statistics_move_when_the_stock_ones_do(how):
 
 
 def test_layer_norm_of_a_leaf_whose_gradient_is_sparse():
-    net, stock = twins(lambda: [nn.Dense(256), nn.LayerNorm()], x := noise(256, 256))
+    net, stock = chain_twins(lambda: [nn.Dense(256), nn.LayerNorm()], x := noise(256, 256))
     found = []
     for norm in (net[1], stock[1]):
         x.attach_grad(stype="row_sparse")
@@ -173,7 +153,7 @@ def test_adam_state_of_another_type_is_left_to_mxnet_to_refuse():
 @pytest.mark.parametrize("how", ["hook", "forward"])
 def test_a_watched_layer_is_called(watched, how):
     layers = lambda: [nn.Dense(5), nn.BatchNorm(), nn.Activation("relu"), nn.Dense(3)]  # noqa: E731
-    (net, stock), seen = twins(layers, x := noise(6, 4)), []
+    (net, stock), seen = chain_twins(layers, x := noise(6, 4)), []
     for layer in (net[watched], stock[watched]):
         if how == "hook":
             layer.register_forward_hook(lambda _, __, y: seen.append(y))
@@ -188,13 +168,13 @@ def test_a_layer_that_comes_twice_gets_both_gradients_and_both_statistics():
     def build():
         return [nn.Dense(4, use_bias=False), nn.BatchNorm(momentum=0.5)] * 2
 
-    net, stock = twins(build, x := noise(6, 4))
+    net, stock = chain_twins(build, x := noise(6, 4))
     assert_twins(net, stock, x, call=lambda net, x: net(net(x)))
     assert_same_state(net, stock)
 
 
 def test_a_wrong_input_is_refused_by_the_layer_that_it_does_not_fit():
-    net, _ = twins(lambda: [nn.Conv1D(4, 2), nn.Dense(3)], noise(5, 4, 8))
+    net, _ = chain_twins(lambda: [nn.Conv1D(4, 2), nn.Dense(3)], noise(5, 4, 8))
     with pytest.raises(ValueError, match=f"{net[1].name}: an input of shape .5, 4, 8."):
         net(noise(5, 4, 9))
 
@@ -223,6 +203,20 @@ def test_a_converted_nets_layers_alone(loops, nodes, name, shape, arguments, mon
     assert len(nodes) == 2
 
 
+@pytest.mark.parametrize("arguments", [(), (3, 2, 1), ((1, 2), 1)])
+def test_pooling_with_the_batch_last(loops, arguments):
+    def build():
+        return [nn.Conv2D(1, 2, use_bias=False), nn.MaxPool2D(*arguments)]
+
+    net, stock = chain_twins(build, x := noise(37, 1, 7, 8))
+    for each in (net, stock):
+        each[0].weight.set_data(nd.ones((1, 1, 2, 2)))
+    assert_twins(net, stock, x - 30)
+    assert_twins(net, stock, x.round())  # ties
+    x[5, 0, 0, 0] = np.nan
+    assert np.argwhere(np.isnan(net(x).asnumpy())).tolist() == [[5, 0, 0, 0]]
+
+
 @pytest.mark.parametrize("options", [{}, {"wd": 0.1, "clip_gradient": 0.2, "beta1": 0.5}])
 def test_the_adam_kernel_gives_mxnets_own_bits(loops, options):
     class Inherited(mx.optimizer.Adam):
@@ -231,12 +225,17 @@ def test_the_adam_kernel_gives_mxnets_own_bits(loops, options):
     results = []
     for optimizer in (mx.optimizer.Adam, Inherited):
         mx.random.seed(0)
-        net, _ = twins(lambda: [nn.Dense(90, "relu"), nn.LayerNorm()], x := noise(6, 200))
+        net, _ = chain_twins(lambda: [nn.Dense(90, "relu"), nn.LayerNorm()], x := noise(6, 200))
         trainer = gs.Trainer(net.collect_params(), optimizer(0.01, **options))
-        for _ in range(3):
+        for step in range(4):
             with autograd.record():
                 loss = nd.sin(net(x)).sum()
             loss.backward()
             trainer.step(6)
+            # Each of these leaves the old arrays behind.
+            if step == 1:
+                net[1].gamma.grad_req, net[1].gamma.grad_req = "null", "write"
+            elif step == 2:
+                net[1].beta.cast("float32")
         results.append(np.concatenate(values(net), axis=None))
     np.testing.assert_array_equal(*results)

@@ -93,6 +93,7 @@ def check_products(w, dense, batch, groups, layout):
 @example(9, 5001, 1, 2, 0.01, 1, "I", "plain")
 @example(7, 9001, 3, 2, 0.3, 2, "q", "batch-major")
 @example(200, 9, 1100, 2, 0.3, 1, "I", "images")
+@example(16, 25, 2100, 1, 0.6, 1, "I", "plain")
 def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout):
     rows = height * groups
     w, dense, positions = build(rows, cols, share, kind, dtype)
@@ -218,7 +219,8 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
         native.configure(threads, 2)
         sampled = np.zeros(len(positions), "f")
         kernels.sampled([(w, sampled)], dy, x)
-        outputs = [sampled]
+        small, outputs = build(20, 70, 1)[0], [sampled, np.zeros(1400, "f")]
+        kernels.sampled([(small, outputs[1])], noise(20, 3000), noise(70, 3000))
         for each in (w, w._replace(base=Seeded.constant(0))):
             lines = np.zeros((100, 306), "f")
             overlapping = np.ndarray((100, 7, 300), "f", lines, 0, (*lines.strides, 4))

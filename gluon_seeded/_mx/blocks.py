@@ -20,6 +20,10 @@ def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
         yield from walk(child, f"{path}.{name}" if path else name)
 
 
+def children(block: Block) -> list[Block]:
+    return list(block._children.values())
+
+
 def own_parameters(block: Block) -> dict[str, Parameter]:
     """A block's Parameters by attribute name."""
     return dict(block._reg_params)

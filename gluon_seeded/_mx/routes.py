@@ -21,7 +21,7 @@ def redirect(
     """`in_turn` runs a Sequential that has seeded layers, and `alone` may run a marked layer."""
 
     def run_children(stock: Any, net: gluon.Block, *args: Any, **kwargs: Any) -> Any:
-        children = list(net._children.values())
+        children = blocks.children(net)
         if args and isinstance(args[-1], nd.NDArray) and any(map(_is_twin, children)):
             return in_turn(children, args[-1])
         return stock(net, *args, **kwargs)

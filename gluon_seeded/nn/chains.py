@@ -8,39 +8,36 @@ from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
-from mxnet import autograd, gluon, nd
-from mxnet.gluon.model_zoo.vision.mobilenet import RELU6
+from mxnet import gluon, nd
+from mxnet.gluon.model_zoo.vision import BasicBlockV1, BottleneckV1
 
 from .. import ops
-from .._mx import arrays, blocks, graph, layers, parameter, routes
-from ..ops.normalization import LINEAR, RELU, Bounds
+from .._mx import arrays, blocks, layers, routes
+from ..ops.normalization import LINEAR
 from ..ops.window import Shape
-from ..weight import SeededWeight
-from . import convolution
-from .dense import Dense
+from .staging import SEEDED, absorbed, stage_of
 
 _WORTHWHILE = 1 << 16  # fewer values do not repay a node for a stock layer alone
-_SEEDED = {Dense, *convolution.KINDS}
+_SEQUENTIALS = {gluon.nn.Sequential, gluon.nn.HybridSequential}
+_NESTED = {*_SEQUENTIALS, BasicBlockV1, BottleneckV1}
 
 
 def in_turn(children: Sequence[gluon.Block], x: Any) -> Any:
     """What calling each child on the last one's result gives."""
-    queue, goes_on, batch_last = deque(children), False, False
+    queue, last = deque(children), None
     while queue:
-        if (goes_on or type(queue[0]) in _SEEDED) and arrays.is_plain(x):
-            stages = _take_stages(queue, shape := x.shape, x.ctx, batch_last)
+        if (last or type(queue[0]) in SEEDED | _NESTED) and arrays.is_plain(x):
+            stages, last = _take_stages(queue, shape := x.shape, x.ctx, last), None
             if stages:
                 x = arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, stages, matrix=True))
-                goes_on = batch_last = False
                 continue
         layer, given = queue.popleft(), x
         x = layer(given)
         # A first call, which finds the shapes, should take the same operators as later ones.
-        goes_on = type(layer) in _SEEDED and (
+        goes_on = type(layer) in SEEDED and (
             layer.act is None or layers.is_unwatched_relu(layer.act)
         )
-        stage = _stage(layer, given.shape, given.ctx) if goes_on and queue else None
-        batch_last = stage is not None and stage.batch_last
+        last = stage_of(layer, given.shape, given.ctx) if goes_on and queue else None
     return x
 
 
@@ -50,86 +47,61 @@ def alone(layer: gluon.Block, x: nd.NDArray) -> nd.NDArray | None:
         return None
     if layers.is_patched(layer) or isinstance(x.grad, nd.sparse.BaseSparseNDArray):
         return None
-    stage = _stage(layer, shape, x.ctx)
+    stage = stage_of(layer, shape, x.ctx)
     return stage and arrays.flavoured(ops.run(x.as_nd_ndarray(), shape, [stage], matrix=True))
 
 
 def _take_stages(
-    queue: deque[gluon.Block], shape: Shape, ctx: mx.Context, batch_last: bool
+    queue: deque[gluon.Block], shape: Shape, ctx: mx.Context, last: ops.Stage | None = None
 ) -> list[ops.Stage]:
-    """Take layers off the queue until one must be called: it is unknown, watched, or not ready."""
-    stages = []
-    while queue and shape and all(shape) and not layers.is_watched(layer := queue[0]):
-        act = layer.act if type(layer) in _SEEDED else None
-        bounds = _absorbed(layer, act if act is not None else queue[1] if len(queue) > 1 else None)
-        if (stage := _stage(layer, shape, ctx, bounds, batch_last)) is None:
+    """Take blocks off the queue until one must be called: it is unknown, watched, or not ready.
+
+    A stock layer is taken only after another layer's stage, which is `last`.
+    """
+    stages: list[ops.Stage] = []
+    while queue and shape and all(shape) and not layers.is_watched(block := queue[0]):
+        if type(block) in _NESTED and (inner := _whole(block, shape, ctx)):
+            queue.popleft()
+            stages += inner
+            last = None
+        elif (last or type(block) in SEEDED) and (last := _take_layer(queue, shape, ctx, last)):
+            stages.append(last)
+        else:
             break
+        shape = stages[-1].shape
+    return stages
+
+
+def _take_layer(
+    queue: deque[gluon.Block], shape: Shape, ctx: mx.Context, last: ops.Stage | None
+) -> ops.Stage | None:
+    layer = queue[0]
+    act = layer.act if type(layer) in SEEDED else None
+    bounds = absorbed(layer, act if act is not None else queue[1] if len(queue) > 1 else None)
+    if stage := stage_of(layer, shape, ctx, bounds, last is not None and last.batch_last):
         queue.popleft()
         if act is not None:
             queue.appendleft(act)
         if bounds is not LINEAR:
             queue.popleft()
-        stages.append(stage)
-        shape, batch_last = stage.shape, stage.batch_last
-    return stages
+    return stage
 
 
-def _absorbed(layer: gluon.Block, follower: gluon.Block | None) -> Bounds:
-    """The follower as an activation, if the layer's operator can apply it on the way out."""
-    is_norm = type(layer) is gluon.nn.BatchNorm
-    if (is_norm or type(layer) in _SEEDED) and layers.is_unwatched_relu(follower):
-        return RELU
-    is_clip = is_norm and type(follower) is RELU6 and not layers.is_watched(follower)
-    return ops.normalization.RELU6 if is_clip else LINEAR
-
-
-def _stage(
-    layer: gluon.Block,
-    shape: Shape,
-    ctx: mx.Context,
-    bounds: Bounds = LINEAR,
-    batch_last: bool = False,
-) -> ops.Stage | None:
-    """`batch_last` is how the last stage left its output, which suits pooling and BatchNorm too."""
-    kind = type(layer)
-    if kind in _SEEDED:
-        own = blocks.own_parameters(layer)
-        is_ready = all(isinstance(p, SeededWeight) and p.is_ready for p in own.values())
-        return layer.stage(shape, bounds is RELU, **own) if is_ready else None
-    if kind is gluon.nn.BatchNorm:
-        return _batch_norm(layer, shape, ctx, bounds, batch_last)
-    if kind is gluon.nn.LayerNorm:
-        norm = layers.normalization(layer)
-        affine = _vectors(layer, shape[-1], ctx) if norm.axis in (-1, len(shape) - 1) else []
-        return ops.layer_norm(shape, affine, norm.epsilon) if affine else None
-    if kind is gluon.nn.Flatten:
-        return ops.reshaping((shape[0], math.prod(shape[1:])))
-    window = layers.max_pooling(layer)
-    return window and ops.max_pool(shape, *window, batch_last)
-
-
-def _batch_norm(
-    layer: gluon.Block, shape: Shape, ctx: mx.Context, bounds: Bounds, batch_last: bool
-) -> ops.Stage | None:
-    norm = layers.normalization(layer)
-    is_training = autograd.is_recording() and autograd.is_training() and graph.has_epilogue()
-    if not (is_training and norm.is_standard and norm.axis == 1 < len(shape)):
-        return None
-    if not (vectors := _vectors(layer, shape[1], ctx)):
-        return None
-    affine, running = vectors[:2], vectors[2:]
-    return ops.batch_norm(shape, affine, running, norm.momentum, norm.epsilon, bounds, batch_last)
-
-
-def _vectors(layer: gluon.Block, size: int, ctx: mx.Context) -> list[nd.NDArray]:
-    """A normalization's arrays, or none unless all are ordinary and of this size."""
-    params = blocks.own_parameters(layer).values()
-    for param in params:
-        if parameter.pending(param) and param.shape in ((0,), (-1,), (size,)):
-            parameter.finish(param, (size,))
-    if not all(parameter.holds_floats(param, (size,)) for param in params):
+def _whole(block: gluon.Block, shape: Shape, ctx: mx.Context) -> list[ops.Stage]:
+    """The stages of a Sequential or a residual block, or none unless all of it can be taken."""
+    if type(block) in _SEQUENTIALS:
+        return _all_of(blocks.children(block), shape, ctx)
+    body = _all_of([block.body], shape, ctx)
+    shortcut = _all_of([block.downsample], shape, ctx) if body and block.downsample else []
+    if not body or bool(shortcut) != bool(block.downsample):
         return []
-    return [param.data(ctx).as_nd_ndarray() for param in params]
+    fits = body[-1].shape == (shortcut[-1].shape if shortcut else shape)
+    return ops.residual(shape, body, shortcut) if fits else []
+
+
+def _all_of(children: list[gluon.Block], shape: Shape, ctx: mx.Context) -> list[ops.Stage]:
+    stages = _take_stages(queue := deque(children), shape, ctx)
+    return [] if queue else stages
 
 
 routes.redirect(in_turn, alone)

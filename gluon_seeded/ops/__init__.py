@@ -10,6 +10,7 @@ from .embedding import embedding
 from .normalization import batch_norm, layer_norm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
+from .residual import residual
 from .stages import Stage, reshaping, run
 from .variational import kl_divergence, variance
 from .window import Window
@@ -31,6 +32,7 @@ __all__ = [
     "max_pool",
     "recurrence",
     "reshaping",
+    "residual",
     "run",
     "unstack",
     "variance",

@@ -24,11 +24,16 @@ static Channels channels_of(const Job *job, int64_t index) {
             _Pragma("GCC ivdep") for (int64_t j = 0, at = start + done, n = MIN(LANES, c.line - done); j < n; j++, at++)
 #define EACH_LANE(c, i) for (int64_t j = i * c.pixels; j < (i + 1) * c.pixels; j++)
 
-static float channel_sum(const Channels c, int64_t i, const float *sums) {
-    double total = 0;
-    EACH_LANE(c, i) total += sums[j];
-    return total;
+static inline float sum_of(const float *values, int64_t n) {
+    vec sums = {0};
+    int64_t i = 0;
+    for (; i + 8 <= n; i += 8) sums += AT(values + i);
+    float sum = SUM(sums);
+    for (; i < n; i++) sum += values[i];
+    return sum;
 }
+
+static float channel_sum(const Channels c, int64_t i, const float *sums) { return sum_of(sums + i * c.pixels, c.pixels); }
 
 static inline float inverse_deviation(const Job *job, float variance) { return 1 / __builtin_sqrtf(variance + job->epsilon); }
 
@@ -90,14 +95,7 @@ static void run_channels(Task task, Job *job) {
 static void batch_norm(Job *job) { run_channels(batch_norm_task, job); }
 static void batch_norm_backward(Job *job) { run_channels(batch_norm_backward_task, job); }
 
-static float mean_of(const float *values, int64_t n) {
-    vec sums = {0};
-    int64_t i = 0;
-    for (; i + 8 <= n; i += 8) sums += AT(values + i);
-    float sum = SUM(sums);
-    for (; i < n; i++) sum += values[i];
-    return sum / n;
-}
+static float mean_of(const float *values, int64_t n) { return sum_of(values, n) / n; }
 
 #define EACH_ROW_OF(index) for (int64_t row = index * NORM_ROWS; row < MIN((index + 1) * NORM_ROWS, job->batch); row++)
 
