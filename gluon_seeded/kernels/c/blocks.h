@@ -1,6 +1,5 @@
 /* Register-level pieces of the matrix products, written on 8-float vectors. */
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));

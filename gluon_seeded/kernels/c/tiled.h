@@ -1,4 +1,5 @@
 /* Products with every value of a matrix, which is built a tile at a time. */
+#include <stdlib.h>
 
 enum {
     DEPTH = 512,     /* forward: weight columns built at once; MR such rows stay in L1 */
