@@ -167,15 +167,29 @@ def test_openmp_settings():
         gs.kernels.transpose(np.ones((2000, 2000), "f"))
         pool = set(os.listdir("/proc/self/task")) - before
         mlp()(noise(2, 20))
-        cores = min((len(os.sched_getaffinity(int(task))) for task in pool), default=0)
-        print(gs.kernels.thread_count(), cores, threading.active_count())
+        allowed = [os.sched_getaffinity(int(task)) - os.sched_getaffinity(0) for task in pool]
+        others = min(map(len, allowed), default=0)
+        print(gs.kernels.thread_count(), others, threading.active_count())
     """
     cores = len(os.sched_getaffinity(0))
-    assert (
-        run_script(source, OMP_PROC_BIND="true", OMP_NUM_THREADS=str(cores)).split()[-3:-1]
-        == [str(cores)] * 2
-    )
+    bound = run_script(source, OMP_PROC_BIND="true", OMP_NUM_THREADS=str(cores))
+    assert bound.split()[-3:-1] == [str(cores), str(cores - 1)]
     assert run_script(source, OMP_NUM_THREADS="1").split()[-3:] == ["1", "0", "1"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_workers_keep_off_their_callers_core():
+    source = """
+        import os
+        cores, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+        gs.kernels.use_cores(cores)
+        for core in sorted(cores)[:2] * 2:
+            os.sched_setaffinity(0, {core})
+            gs.kernels.transpose(np.ones((2000, 2000), "f"))
+            (worker,) = set(os.listdir("/proc/self/task")) - before
+            assert os.sched_getaffinity(int(worker)) == cores - {core}
+    """
+    run_script(source, OMP_NUM_THREADS="2")
 
 
 def test_a_kernels_large_scratch_does_not_pile_up():

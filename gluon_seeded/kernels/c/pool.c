@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include "pool.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -20,8 +21,10 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static pthread_key_t scratch_key;
 static atomic_int threads = 1;
-static atomic_flag taken = ATOMIC_FLAG_INIT; /* by one caller, which alone may change the next two */
+static atomic_flag taken = ATOMIC_FLAG_INIT; /* by one caller, which alone may change the next four */
 static int workers;                          /* started so far */
+static pthread_t *ids;
+static int vacated; /* the core that the workers keep off */
 static struct Batch *current;
 static atomic_int seats; /* how many more may join the current batch */
 static atomic_int sleepers;
@@ -55,14 +58,24 @@ static void drain(Batch *batch) {
 #ifdef __linux__
 static cpu_set_t cores;
 void pool_allow_core(int core) { CPU_SET(core, &cores); }
-static void take_cores(void) { sched_setaffinity(0, sizeof cores, &cores); /* fails if there are none */ }
+
+/* Linux often wakes a worker on its caller's core, most of all in a virtual machine, and moves it
+ * only after milliseconds. So the workers may use every core but that one. */
+static void make_way(void) {
+    const int here = sched_getcpu();
+    if (here == vacated) return;
+    cpu_set_t others = cores;
+    if (!CPU_COUNT(&others)) sched_getaffinity(0, sizeof others, &others);
+    if (CPU_COUNT(&others) > 1) CPU_CLR(here, &others);
+    for (int i = 0; i < workers; i++) pthread_setaffinity_np(ids[i], sizeof others, &others);
+    vacated = here;
+}
 #else
 void pool_allow_core(int core) { (void)core; }
-static void take_cores(void) {}
+static void make_way(void) {}
 #endif
 
 static void *serve(void *unused) {
-    take_cores();
     for (int idle = 0;; idle++) {
         int open = seats;
         if (open > 0 && atomic_compare_exchange_strong(&seats, &open, open - 1)) {
@@ -84,12 +97,14 @@ static void *serve(void *unused) {
 }
 
 static void hire(int wanted) {
+    pthread_t *more = realloc(ids, wanted * sizeof *ids);
+    if (!more) return;
+    ids = more, vacated = INT_MIN;
     /* Signals belong to Python's main thread. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t id; workers < wanted && !pthread_create(&id, NULL, serve, NULL); workers++)
-        pthread_detach(id);
+    while (workers < wanted && !pthread_create(&ids[workers], NULL, serve, NULL)) workers++;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
@@ -97,6 +112,7 @@ static void forget_workers(void) {
     pthread_mutex_init(&lock, NULL);
     pthread_cond_init(&posted, NULL);
     workers = seats = sleepers = 0;
+    ids = NULL; /* another thread may have been resizing it */
     atomic_flag_clear(&taken);
 }
 
@@ -115,6 +131,7 @@ int pool_run(Task task, const void *job, int64_t count, double work, int64_t flo
     const int shared = helpers > 0 && work >= WORTH_SHARING && !atomic_flag_test_and_set(&taken);
     if (shared) {
         if (workers < helpers) hire(helpers);
+        make_way();
         current = &batch;
         seats = helpers;
         if (sleepers) {
