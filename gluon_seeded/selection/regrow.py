@@ -12,6 +12,7 @@ from .leaders import Leaders, positions_in
 from .rule import Selection, Swap, Tracked, check_steps
 
 _EXPECTED = 400  # how many of a sample should be among the best
+_MOST_PROBED = 1 / 40  # a probe costs as much as dozens of a tile's values
 
 
 @dataclass
@@ -102,7 +103,7 @@ def _likely_floor(pool: Sequence[Tracked], count: int) -> float | None:
     if len(searches) < len(pool) or not count > 2 * _EXPECTED:
         return None
     extents = [weight.shape[0] * weight.shape[1] for weight in pool]
-    share = min(_EXPECTED / count, max(count, TILE) / sum(extents))
+    share = min(_EXPECTED / count, max(count, TILE) / sum(extents), _MOST_PROBED)
     if share * count < _EXPECTED / 20:
         return None
     counts = [round(share * extent) for extent in extents]

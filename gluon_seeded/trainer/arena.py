@@ -270,7 +270,7 @@ class Arena:
         return self._records[name]
 
     def _newcomers_state(self, weight: SeededWeight, move: Move) -> list[np.ndarray]:
-        if not self._states or move.is_old.all():
+        if not self._states or optimizers.starts_at_zero(self._optimizer) or move.is_old.all():
             return []
         positions = move.positions[~move.is_old]
         delta = np.zeros(len(positions), np.float32) + move.delta

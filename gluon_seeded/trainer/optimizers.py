@@ -23,6 +23,7 @@ _REFUSED = {
     opt.contrib.GroupAdaGrad: "keeps one state for each row of a matrix",
 }
 _UPDATES = "update", "update_multi_precision"
+_STARTS = "create_state", "create_state_multi_precision"
 _NO_GAINS = np.empty(0, np.float32)
 _OLDEST = 2**16  # ages stop counting here
 
@@ -37,6 +38,11 @@ def check_supported(optimizer: opt.Optimizer) -> None:
 def is_plain(optimizer: opt.Optimizer) -> bool:
     """Whether one call can update several weights. Nadam, for one, anneals at every call."""
     return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
+
+
+def starts_at_zero(optimizer: opt.Optimizer) -> bool:
+    """Whether a first state is known to be zeros, so that there is no need to ask for it."""
+    return is_plain(optimizer) and vars(optimizer).keys().isdisjoint(_STARTS)
 
 
 def is_stock_adam(optimizer: opt.Optimizer) -> bool:
