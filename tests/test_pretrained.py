@@ -8,8 +8,10 @@ import shutil
 import struct
 import subprocess
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -160,10 +162,21 @@ def test_every_half_precision_value_is_read_exactly(loops):
             kernels.block.Block(kind, bits), 1, 2**16, np.empty(0, "I"), np.empty(0, "f")
         )
         out = np.empty(2**16, "f")
-        kernels.load(kernels.backend()).fill(
-            w, 0, out
-        ) if kernels.backend() == "native" else w.base.fill(0, out)
+        kernels.load(kernels.backend()).fill(w, 0, out)
         assert_array_equal(out, expected)
+
+
+def test_a_page_costs_nothing_for_the_entries_of_other_pages():
+    positions = np.arange(0, 2**21, 2, dtype="I")
+    base = SimpleNamespace(block=lambda start, count: (start, count))
+    w = paging.Part(base, 2**11, 2**10, positions, positions.astype("f"))
+    tracemalloc.start()
+    page = paging.part(w, slice(3, 5))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < positions.nbytes / 100
+    assert_array_equal(page.positions, np.arange(0, 2**11, 2))
+    assert_array_equal(page.delta, np.arange(3 * 2**10, 5 * 2**10, 2))
 
 
 @pytest.mark.parametrize("budget", [0.3, 1.0])
@@ -242,8 +255,10 @@ def test_a_moved_base_and_merging_without_mxnet(tmp_path):
     shutil.move(tmp_path / "model.safetensors", tmp_path / "moved")
     source = """
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 sys.modules["mxnet"] = None
 from gluon_seeded.__main__ import main
 try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import position_dtype
+from ..kernels.interface import count_below, position_dtype
 from .base import Seeded
 from .stored import Stored
 
@@ -66,12 +66,7 @@ class Matrix(NamedTuple):
 
     def entries_before(self, position: np.ndarray) -> np.ndarray:
         """How many tracked positions lie below each of `position`."""
-        wanted = np.asarray(position, np.int64)
-        if self.positions is None:
-            return wanted
-        # Searching for another dtype would convert the whole array; the end may not fit in it.
-        last = (np.maximum(wanted, 1) - 1).astype(self.positions.dtype)
-        return np.searchsorted(self.positions, last, "right") * (wanted > 0)
+        return count_below(self.positions, position)
 
     def entries_in_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The entries in these rows, and the flat position of each within `matrix[rows]`."""

@@ -63,13 +63,22 @@ class Weight(Protocol):
     def positions(self) -> np.ndarray | None: ...
     @property
     def delta(self) -> np.ndarray: ...
-    def entries_before(self, position: np.ndarray) -> np.ndarray: ...
     def entries_in_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 def position_dtype(size: int) -> type:
     """The narrowest type that the kernels take for positions in a weight of this size."""
     return np.uint32 if size <= 2**32 else np.int64
+
+
+def count_below(positions: np.ndarray | None, limits: np.ndarray) -> np.ndarray:
+    """How many of a `Weight`'s positions lie below each limit."""
+    limits = np.asarray(limits, np.int64)
+    if positions is None:
+        return limits
+    # Searching for another dtype would convert the whole array; the end may not fit in it.
+    last = (np.maximum(limits, 1) - 1).astype(positions.dtype)
+    return positions.searchsorted(last, "right") * (limits > 0)
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[slice]:

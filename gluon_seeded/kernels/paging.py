@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple, TypeVar
 import numpy as np
 
 from .block import FLOAT32, Block
-from .interface import TILE, Paged, Weight, spans
+from .interface import TILE, Paged, Weight, count_below, spans
 
 PAGE = 8 * TILE
 """The most values that are read at once, unless a row has more."""
@@ -27,9 +27,6 @@ class Part(NamedTuple):
     positions: np.ndarray | None
     delta: np.ndarray
 
-    def entries_before(self, position: np.ndarray) -> np.ndarray:
-        return position if self.positions is None else np.searchsorted(self.positions, position)
-
 
 def is_paged(w: Weight) -> bool:
     return hasattr(w.base, "block")
@@ -38,7 +35,7 @@ def is_paged(w: Weight) -> bool:
 def part(w: Any, span: slice) -> Any:
     """These rows."""
     start, stop = span.start * w.cols, span.stop * w.cols
-    entries, positions = slice(*w.entries_before(np.array([start, stop]))), w.positions
+    entries, positions = slice(*count_below(w.positions, np.array([start, stop]))), w.positions
     if positions is not None:
         positions = positions[entries] - positions.dtype.type(start)
     base = w.base.block(start, stop - start)

@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from .interface import NORM_ROWS, TILE, Adam, Weight, spans
+from .interface import NORM_ROWS, TILE, Adam, Weight, count_below, spans
 
 _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these are larger
 
@@ -22,7 +22,7 @@ _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these
 def fill(w: Weight, start: int, out: np.ndarray) -> None:
     """out = W.flat[start : start + len(out)]"""
     w.base.fill(start, out)
-    entries = slice(*w.entries_before(np.array([start, start + len(out)])))
+    entries = slice(*count_below(w.positions, np.array([start, start + len(out)])))
     if w.positions is None:
         out += w.delta[entries]
     else:
