@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     headroom: float = 1
     bits: int | None = None
     """Judge the net as it loads from a file of so many bits a value."""
+    delta_decay: float | None = None
 
 
 def sgd(rate: float, smoothing: float, input_dropout: float, wd: float) -> Settings:
@@ -46,7 +47,7 @@ DENSE = {"mlp": sgd(0.05, 0.1, 0.2, 1e-4), "lenet5": sgd(0.02, 0.1, 0.2, 5e-4)}
 SIDES = "seeded", "narrower", "pruned"
 ROWS = {
     ("mlp", 13_300): (
-        Settings("adam", 0.004, 0.1, 0.2, headroom=2),
+        Settings("adam", 0.003, 0.05, 0.25, headroom=4, delta_decay=0.09),
         sgd(0.05, 0, 0.1, 5e-4),
         sgd(0.1, 0.1, 0.2, 2e-4),
     ),
@@ -110,6 +111,7 @@ def run(
         recipe=gs.Recipe(steps, headroom=settings.headroom, fade=True)
         if side == "seeded"
         else None,
+        delta_decay=settings.delta_decay,
         pruned_to=values if side == "pruned" else None,
         after_step=lambda step: step in (1, steps) and counts.append(sides.count(net)),
     )

@@ -74,6 +74,7 @@ def train(
     steps: int,
     *,
     recipe: gs.Recipe | None = None,
+    delta_decay: float | None = None,
     tapered: bool = False,
     pruned_to: int | None = None,
     after_step: Callable[[int], object] = lambda step: None,
@@ -82,7 +83,7 @@ def train(
     net.hybridize(static_alloc=True)
     params = net.collect_params()
     if recipe is not None:
-        trainer = gs.Trainer(params, optimizer, options, recipe=recipe)
+        trainer = gs.Trainer(params, optimizer, options, recipe=recipe, delta_decay=delta_decay)
     elif any(isinstance(param, gs.SeededWeight) for param in params.values()):
         trainer = gs.Trainer(params, optimizer, options, selection=gs.Fixed())
     else:
