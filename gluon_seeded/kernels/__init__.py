@@ -112,7 +112,7 @@ def commit(
 
 
 def vector(w: Weight) -> np.ndarray:
-    """W.flat, for a bias. It may be the deltas themselves."""
+    """W.flat, for a bias or a small weight. It may be the deltas themselves."""
     if w.positions is None and w.base.level == 0:
         return w.delta
     return rows(w, slice(0, w.rows)).reshape(-1)
@@ -180,7 +180,7 @@ def matmul(
 
 
 def _built(w: Weight) -> Any:
-    values = Block(FLOAT32, rows(w, slice(0, w.rows)).reshape(-1))
+    values = Block(FLOAT32, vector(w))
     return paging.Part(values, w.rows, w.cols, np.empty(0, np.uint32), w.delta[:0])
 
 
