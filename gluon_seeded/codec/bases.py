@@ -11,7 +11,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -173,6 +173,20 @@ def tensor_of(value: Any) -> Tensor | None:
     return (
         value.base.tensor if isinstance(value, Matrix) and isinstance(value.base, Stored) else None
     )
+
+
+def reference(w: Matrix) -> Any:
+    """How a pickle names a weight's base, in built-in and NumPy types."""
+    tensor = tensor_of(w)
+    return tensor and (tensor.file.origin or (tensor.values(), tensor.name))
+
+
+def follow(named: Any) -> Callable[[bytes, tuple[int, ...]], Tensor]:
+    """Finds the base that `reference` named."""
+    if not isinstance(named, tuple):
+        return Finder(guesses=[named])
+    values, name = named  # of a base that has no file
+    return lambda *_: used(spill([(name, values)])[name])
 
 
 def refuse_overwriting(path: PathLike) -> None:

@@ -63,8 +63,7 @@ class SeededWeight(parameter.Virtual):
         state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}
         if self._slice is not None:
             state["record"] = record.encode(self._slice.read()), self._slice.contexts
-            if tensor := bases.tensor_of(self._slice.matrix):
-                state["base"] = tensor.file.origin or (tensor.values(), tensor.name)
+            state["base"] = bases.reference(self._slice.matrix)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -73,10 +72,7 @@ class SeededWeight(parameter.Virtual):
         )
         pool.enrol(self)
         if saved := self.__dict__.pop("record", None):
-            base = self.__dict__.pop("base", None)
-            if isinstance(base, tuple):  # the values themselves, of a base that has no file
-                held = bases.used(*bases.spill([(base[1], base[0])]).values())  # noqa: F841
-            finder = bases.Finder(guesses=[base] if isinstance(base, str) else [])
+            finder = bases.follow(self.__dict__.pop("base", None))
             self.restore(record.decode(saved[0], finder), saved[1])
 
     # Values
