@@ -37,6 +37,7 @@ def convert(
     new: Iterable[str | Block | Parameter | type] = (),
     transposed: Iterable[str | Block | Parameter | type] = (),
     rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    allow_misfit: Iterable[str] | bool = (),
 ) -> Block:
     """Turn a net's stock layers into seeded ones, in place, and return it. Initialize it next.
 
@@ -57,6 +58,8 @@ def convert(
         new: Blocks and Parameters, named as in `exclude`, that the base lacks. They are seeded.
         transposed: Those whose matrices the base holds transposed.
         rename: From a Parameter's structural name ("features.0.weight") to its name in the base.
+        allow_misfit: The base's tensors, by their names there, that are meant not to fit: a bias
+            that the net drops, a second tensor of a tie, or integers. True allows all.
 
     What was left alone, and why, is shown by `gs.summary(net)`. If that includes a weight matrix
     that was not excluded, there is a warning too.
@@ -81,8 +84,10 @@ def convert(
         parameters_named(net, transposed, "transposed"),
     )
     has_base = base is not None and base is not False
-    if not has_base and (fresh or turned or rename):
-        raise ValueError("convert: new, transposed and rename describe a base, and there is none")
+    if not has_base and (fresh or turned or rename or allow_misfit):
+        raise ValueError(
+            "convert: new, transposed, rename and allow_misfit describe a base, and there is none"
+        )
     if not budget and fresh:
         raise ValueError(
             "convert: budget=0 would freeze the new layers too; give the others grad_req 'null'"
@@ -92,7 +97,9 @@ def convert(
     loaded = set(blocks.first_names(net)) - fresh if has_base else set()
     discard_weights = discard_weights or has_base
     choice = choose(net, exclude, custom, discard_weights, loaded)
-    matches = pretrained.match(net, base, rename, turned, fresh, choice.parts) if has_base else {}
+    matches = {}
+    if has_base:
+        matches = pretrained.match(net, base, rename, turned, fresh, choice.parts, allow_misfit)
 
     # Everything that can fail comes before the net is changed.
     weights, biases = {}, []

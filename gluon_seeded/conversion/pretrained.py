@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ def match(
     turned: Collection[Parameter],
     new: Collection[Parameter],
     seeded: Collection[Parameter],
+    allow_misfit: Iterable[str] | bool,
 ) -> dict[Parameter, Match]:
     """Each Parameter's tensor, or one error that lists every misfit that is not `new`."""
     names: dict[Parameter, list[str]] = {}
