@@ -20,7 +20,7 @@ def calm_openmp() -> None:
     """
     gomp = _openmp()
     chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
-    if gomp is None or chosen or kernels.thread_count() == 1:
+    if gomp is None or chosen or kernels.threads.offered_threads() == 1:
         return
 
     def park() -> None:

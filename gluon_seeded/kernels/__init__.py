@@ -11,11 +11,12 @@ from typing import Any, Callable
 
 import numpy as np
 
-from . import paging, reference
+from . import paging, reference, threads
 from .block import FLOAT32, Block
 from .interface import NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
+from .threads import thread_count
 
-__all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans"]
+__all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans", "thread_count"]
 
 
 _SPARSE_COST = (3, 200)
@@ -24,17 +25,6 @@ _LONG_BATCH = 512
 """The tiled product builds a weight again for each 128 columns. From here on, once is better."""
 _LARGEST = float(np.finfo(np.float32).max)
 _BEST = 2  # of the instruction sets: portable, AVX2, AVX-512
-_cores: set[int] = set()
-
-
-def thread_count() -> int:
-    """`OMP_NUM_THREADS` if it is set, else the cores that this process may use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    if hasattr(os, "sched_getaffinity"):
-        return len(_cores or os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def load(name: str) -> ModuleType:
@@ -65,7 +55,7 @@ def backend() -> str:
 
 def use_cores(cores: Collection[int]) -> None:
     """Run on these cores, though the calling thread has been bound to fewer."""
-    _cores.update(cores)
+    threads.cores.update(cores)
     if _active is not reference:
         for core in cores:
             _active.allow_core(core)
