@@ -57,7 +57,7 @@ def test_a_subclass_gets_arrays_as_in_gluon(mixin, name, arguments):
 def test_a_weight_that_a_subclass_only_passes_on_is_never_built():
     class Scaled(gs.nn.Embedding):
         def hybrid_forward(self, F, x, weight):
-            assert len(weight.indices) == 9
+            assert len(self.weight.indices) == 9 and not hasattr(weight, "indices")
             return super().hybrid_forward(F, x, weight) * weight.shape[1]
 
     table = Scaled(10**8, 64, weight_initializer="ones", budget=9)

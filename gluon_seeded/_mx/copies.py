@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 import zlib
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class _PassesForItsBase(type):
 
 
 def _writing(name: str) -> Callable[..., Any]:
-    def write(self: Copy, *args: Any) -> Copy:
+    def write(self: Copy, *args: Any, **kwargs: Any) -> Copy:
         root = self if self._root is None else self._root
         weight = root.weight
         if weight is None or weight.slice.matrix.positions is not None:
@@ -39,24 +39,32 @@ def _writing(name: str) -> Callable[..., Any]:
                 f"writes only if the weight is tracked in full. {_ADVICE}"
             )
         with autograd.pause():
-            whole, part = (arrays.alias(nd.NDArray.detach(a)) for a in (root, self))
+            whole = arrays.alias(nd.NDArray.detach(root))
+            # The two flavours index differently, so the write is made in this view's own.
+            part = type(self).__bases__[-1](arrays.new_handle(nd.NDArray.detach(self)))
             # Only what is written may change, though the copy may be older than the last step.
             arguments = [a.copy() if isinstance(a, Copy) else a for a in args]
+            named = {key: a.copy() if isinstance(a, Copy) else a for key, a in kwargs.items()}
             weight.data(whole.ctx).copyto(whole)
-            getattr(part, name)(*arguments)
+            getattr(part, name)(*arguments, **named)
             weight.set_data(whole)
-        root._watched = None
+        if root._watched is not None:
+            root.watch()
         return self
 
     return write
 
 
-def _viewing(name: str) -> Callable[..., Any]:
+def _viewing(name: str, is_whole: bool = False) -> Callable[..., Any]:
     def view(self: Copy, *args: Any, **kwargs: Any) -> Any:
         result = getattr(super(Copy, self), name)(*args, **kwargs)
-        if isinstance(result, Copy) and result is not self:
-            result._root = self if self._root is None else self._root
-        return result
+        # A view inherits `writable=False`. An operator's result is a new array, and writable.
+        if result is self or result.writable:
+            return result
+        view = result if isinstance(result, Copy) else _guarded(result, type(result))
+        view._root = self if self._root is None else self._root
+        view.weight = self.weight if is_whole else None
+        return view
 
     return view
 
@@ -74,7 +82,14 @@ class Copy(metaclass=_PassesForItsBase):
     __setitem__, __iadd__, __isub__, __imul__, __itruediv__, __imod__ = (
         _writing(f"__{name}__") for name in ("setitem", "iadd", "isub", "imul", "itruediv", "imod")
     )
+    slice_assign, slice_assign_scalar = _writing("slice_assign"), _writing("slice_assign_scalar")
     __getitem__, reshape = _viewing("__getitem__"), _viewing("reshape")
+    as_nd_ndarray, as_np_ndarray = _viewing("as_nd_ndarray", True), _viewing("as_np_ndarray", True)
+
+    def to_dlpack_for_write(self) -> NoReturn:
+        raise ValueError(
+            f"data() of a seeded weight is a copy, and would lose DLPack's writes. {_ADVICE}"
+        )
 
     @property
     def grad(self) -> None:
@@ -84,7 +99,7 @@ class Copy(metaclass=_PassesForItsBase):
         )
 
     def detach(self) -> nd.NDArray:
-        copy = wrap(nd.NDArray.detach(self))
+        copy = _guarded(nd.NDArray.detach(self), type(self))
         copy._root = self if self._root is None else self._root
         return copy
 
@@ -98,7 +113,7 @@ class Copy(metaclass=_PassesForItsBase):
             return
         # A private copy, since an operator may be changing this array's layout.
         with autograd.pause():
-            values = arrays.writable(self.as_nd_ndarray().copy())
+            values = arrays.writable(nd.NDArray(arrays.new_handle(self)).copy())
         if _fingerprint(values) != self._watched:
             self._watched = None
             message = f"data() of {self.weight.name} is a copy: a write into it was not passed on."
@@ -118,9 +133,7 @@ class Copy(metaclass=_PassesForItsBase):
         if name == "handle" and self._build is not None:
             self.handle, self._build = arrays.new_handle(self._build()), None
             return self.handle
-        if name.startswith("_") or self.weight is None:
-            raise AttributeError(f"NDArray has no attribute {name!r}")
-        return getattr(self.weight, name)  # subclasses used to be given the weight itself
+        raise AttributeError(f"NDArray has no attribute {name!r}")
 
     def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
         try:
@@ -136,15 +149,22 @@ class WeightCopy(Copy, nd.NDArray):
 
 
 class NumpyWeightCopy(Copy, mx.np.ndarray):
-    pass
+    __imatmul__, __iand__, __ior__, __ixor__ = (
+        _writing(f"__{name}__") for name in ("imatmul", "iand", "ior", "ixor")
+    )
+    reshape_view = _viewing("reshape_view")
 
 
 def wrap(array: nd.NDArray, weight: Any = None) -> Any:
     """The same array, in the user's flavour, guarded against writes."""
-    kind = NumpyWeightCopy if mx.is_np_array() else WeightCopy
-    copy = kind(arrays.new_handle(array), writable=False)
+    copy = _guarded(array, mx.np.ndarray if mx.is_np_array() else nd.NDArray)
     copy.weight = weight
     return copy
+
+
+def _guarded(array: nd.NDArray, flavour: type) -> Any:
+    kind = NumpyWeightCopy if issubclass(flavour, mx.np.ndarray) else WeightCopy
+    return kind(arrays.new_handle(array), writable=False)
 
 
 def on_demand(build: Callable[[], nd.NDArray], weight: Any) -> Any:
