@@ -1,9 +1,5 @@
 import contextlib
-import os
 import re
-import sys
-import sysconfig
-from importlib import metadata
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -41,21 +37,15 @@ class BuildBesideTheSource(build_ext):
             self.copy_extensions_to_source()
 
 
-def mxnet_requirement() -> list[str]:
-    """Nothing if another build of MXNet is installed: the CPU wheel would overwrite its files.
+VERSION = re.findall(r'__version__ = "(.+)"', Path("gluon_seeded/__init__.py").read_text())[0]
 
-    pip hides the environment from a build, but runs it with that environment's Python.
-    """
-    schemes = [sysconfig.get_paths(), sysconfig.get_paths(f"{os.name}_user")]
-    isolated = sys.prefix != sys.base_prefix  # a virtual environment does not see the user's folder
-    folders = [paths[kind] for paths in schemes[: 2 - isolated] for kind in ("purelib", "platlib")]
-    names = [dist.metadata["Name"] or "" for dist in metadata.distributions(path=folders)]
-    if any(
-        re.fullmatch(r"(aws.)?mxnet.(cu\d+(mkl)?|mkl|native)|aws.mxnet", n, re.I) for n in names
-    ):
-        return []
-    return ['mxnet==1.9.1; python_version < "3.13"']
-
+# Where MXNet 1.9.1 has a wheel that runs: it needs NumPy 1, which Python 3.13 lacks.
+# Anywhere else the package installs without it, and reads files.
+HAS_MXNET = (
+    'python_version < "3.13" and ('
+    '(sys_platform == "linux" and (platform_machine == "x86_64" or platform_machine == "aarch64"))'
+    ' or (sys_platform == "darwin" and platform_machine == "x86_64"))'
+)
 
 DEMO = ["scikit-learn"]
 PLOT = ["matplotlib"]
@@ -63,7 +53,7 @@ PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers<1"]  # for the examples alon
 
 setup(
     name="gluon_seeded",
-    version="0.1.0",
+    version=VERSION,
     description="Train MXNet Gluon networks without storing their weights",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -73,14 +63,13 @@ setup(
     package_data={"gluon_seeded": ["py.typed"]},
     ext_modules=[kernels],
     cmdclass={"build_ext": BuildBesideTheSource},
-    # MXNet 1.9.1 cannot run on NumPy 2, and Python 3.13 has no NumPy 1: it only reads files.
     python_requires=">=3.9",
     install_requires=[
-        *mxnet_requirement(),
-        'numpy>=1.23.5,<1.24; python_version < "3.12"',
-        'numpy>=1.26,<2; python_version == "3.12"',
-        'numpy; python_version >= "3.13"',
-        'setuptools; python_version == "3.12"',  # MXNet imports distutils
+        "numpy>=1.23.5",
+        f"mxnet==1.9.1; {HAS_MXNET}",
+        f'numpy<1.24; python_version < "3.12" and {HAS_MXNET}',
+        f'numpy<2; python_version == "3.12" and {HAS_MXNET}',
+        f'setuptools; python_version == "3.12" and {HAS_MXNET}',  # MXNet imports distutils
     ],
     extras_require={
         "demo": DEMO,

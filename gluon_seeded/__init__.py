@@ -39,7 +39,7 @@ else:
 
     from . import _legacy  # noqa: F401  # isort: skip
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Average",
     "CheckpointError",

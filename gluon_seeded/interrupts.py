@@ -10,10 +10,9 @@ from typing import Any, Callable, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Ctrl-C, and those whose handlers usually raise or save a checkpoint.
-_SIGNALS = [
-    getattr(signal, f"SIG{name}") for name in ("INT", "TERM", "HUP", "ALRM", "USR1", "USR2")
-]
+# Ctrl-C, and those whose handlers usually raise or save a checkpoint. Windows lacks most.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _held: list[tuple[int, Any]] = []
 
 
