@@ -23,7 +23,8 @@ class Average:
     weight of k entries keeps the k largest of these remnants, and forgets the others. So the
     result is the dense average, but for the remnants that were forgotten.
 
-    Ordinary Parameters are averaged too, BatchNorm's statistics among them.
+    Ordinary Parameters are averaged too, BatchNorm's statistics among them. Loading weights of
+    other seeds into the net starts the average afresh.
 
     >>> import gluon_seeded as gs
     >>> from mxnet import nd
@@ -48,13 +49,18 @@ class Average:
         ]
         self._means: dict[gluon.Parameter, Matrix | np.ndarray] = {}
         self._is_applied = False
-        self.update()
+        self._follow()
 
-    @uninterrupted
     def update(self) -> None:
         """Move the average towards the net. A layer that has not run yet joins once it has."""
-        if self._is_applied:
-            raise RuntimeError("Average.update cannot be called inside applied()")
+        parameter.refuse_if_showing(self._params, "update an Average")
+        self._follow()
+
+    @uninterrupted
+    def _follow(self) -> None:
+        # Weights of other seeds start afresh, and the old biases would not suit them.
+        if any(_is_unrelated(mean, param) for param, mean in self._means.items()):
+            self._means.clear()
         for param in self._params:
             now, mean = values.value_of(param), self._means.get(param)
             if isinstance(now, Matrix):
@@ -88,6 +94,15 @@ class Average:
                 )
             else:
                 undo.enter_context(parameter.showing(param, mean))
+
+
+def _is_unrelated(mean: Matrix | np.ndarray, param: gluon.Parameter) -> bool:
+    """Whether a load has given a sparse weight another seed, or another base."""
+    if not isinstance(mean, Matrix) or (now := param.slice.matrix).positions is None:
+        return False
+    if isinstance(mean.base, Seeded) and isinstance(now.base, Seeded):
+        return mean.base.seed != now.base.seed
+    return mean.base[:2] != now.base[:2]
 
 
 def _blend(mean: Matrix | None, now: Matrix, decay: float) -> Matrix:

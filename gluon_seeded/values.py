@@ -10,7 +10,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon
 
-from ._mx import blocks, graph, parameter
+from ._mx import blocks, graph, parameter, statistics
 from .core import Matrix
 from .core.matrix import fits
 from .interrupts import uninterrupted
@@ -54,6 +54,7 @@ def checked(param: gluon.Parameter, value: Value, source: str) -> Value:
 @uninterrupted
 def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> None:
     """Put checked values in place. `contexts` are for the Parameters that have none yet."""
+    parameter.refuse_if_showing(values, "load values")
     graph.settle()
     for param, value in values.items():
         placed = parameter.pending(param) or (
@@ -66,6 +67,7 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
             param.restore(value, where)
         else:
             parameter.load_array(param, value, where)
+    statistics.note_load(values)
 
 
 def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
@@ -87,6 +89,7 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
     theirs, ours = blocks.named_parameters(source), blocks.named_parameters(target)
     if odd := sorted(set(theirs) ^ set(ours)):
         raise ValueError(f"copy_weights: only one of the two nets has {', '.join(odd)}")
+    parameter.refuse_if_showing(ours.values(), "copy weights into a net")
     origins: dict[gluon.Parameter, gluon.Parameter] = {}
     values = {}
     for name, param in ours.items():

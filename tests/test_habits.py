@@ -282,3 +282,17 @@ def test_a_bias_of_minus_infinity():
     layer = gs.nn.Dense(2, in_units=2, bias_initializer=mx.init.Constant(-np.inf))
     layer.initialize()
     assert layer(noise(1, 2)).asnumpy().tolist() == [[-np.inf] * 2]
+
+
+def test_dense_values_load_without_a_search_of_all_layers_for_each(monkeypatch, tmp_path):
+    net = mlp(sizes=[8] * 41, budget=0.3)
+    for layer, count in zip(net, [30, 8] * 20):
+        gs.set_budget(layer, count + 8)
+    gs.to_dense(perturb(net)).save_parameters(path := str(tmp_path / "f"))
+    for layer in net:
+        gs.set_budget(layer, 19 + 8)
+    reads, read = [], type(net[0].weight.slice).read
+    monkeypatch.setattr(type(net[0].weight.slice), "read", lambda s: reads.append(1) or read(s))
+    net.load_parameters(path)
+    assert len(reads) < 8 * 40
+    assert [len(layer.weight.indices) for layer in net] == [30, 8] * 20

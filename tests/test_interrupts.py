@@ -5,19 +5,21 @@ import signal
 import sys
 
 import pytest
-from helpers import backward, mlp, train
+from helpers import assert_same_values, backward, mlp, noise, train
 
 import gluon_seeded as gs
 
+from mxnet import autograd, gluon
 
-def signalled_at(line, action, number):
-    """Run `action`, with a signal before that line of the package. False if it has fewer."""
-    lines = itertools.count()
+
+def signalled_at(line, action, number, modules=("",)):
+    """Run `action`, with a signal before that line of these modules. False if it has fewer."""
+    lines, names = itertools.count(), tuple(f"gluon_seeded.{name}" for name in modules)
 
     def trace(frame, event, _):
         if event == "line" and next(lines) == line:
             signal.raise_signal(number)
-        return trace if frame.f_globals.get("__name__", "").startswith("gluon_seeded") else None
+        return trace if frame.f_globals.get("__name__", "").startswith(names) else None
 
     sys.settrace(trace)
     try:
@@ -69,3 +71,23 @@ def test_the_old_state_or_the_new(what, number, tmp_path):
     finally:
         signal.signal(number, before)
     assert seen == {old, new} and old != new
+
+
+def test_a_first_forward_pass_can_be_run_again():
+    def start():
+        net = gluon.nn.Sequential()
+        net.add(gs.nn.Dense(4, budget=0.3, seed=1), gluon.nn.BatchNorm())
+        net.initialize()
+        return net, gs.Trainer(net.collect_params(), "adam")
+
+    def forward():
+        with autograd.record():
+            net(x)
+
+    x, expected = noise(16, 20), train(*start(), 1)
+    for line in itertools.count():
+        net, trainer = start()
+        if not signalled_at(line, forward, signal.SIGINT, ("weight.storage", "_mx.parameter")):
+            break
+        assert_same_values(train(net, trainer, 1), expected)
+    assert line > 20

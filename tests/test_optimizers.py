@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import copy_into, mlp, noise, train, values
+from helpers import assert_same_state, copy_into, mlp, noise, train, values
 from numpy.testing import assert_allclose, assert_array_equal
 from test_candidates import Spy
 
@@ -152,3 +152,20 @@ def test_state_that_is_not_per_element_is_refused():
     net = mlp(budget=0.3)
     with pytest.raises(ValueError, match="Normed cannot run on slices"):
         train(net, gs.Trainer(net.collect_params(), Normed()), 1)
+
+
+def test_an_optimizer_that_aggregates_gets_the_lists_that_gluon_gives():
+    class Noting(mx.optimizer.SGD):
+        def update_multi_precision(self, indices, weights, grads, states):
+            self.calls.append((indices, type(weights), type(grads), type(states)))
+            super().update_multi_precision(indices, weights, grads, states)
+
+    net, calls = mlp(budget=1.0), []
+    stock = copy_into(mlp(gluon.nn), net)
+    for each, kind in ((net, gs.Trainer), (stock, gluon.Trainer)):
+        optimizer = Noting(learning_rate=0.1, momentum=0.9)
+        optimizer.calls = []
+        train(each, kind(list(each.collect_params().values()), optimizer), 2)
+        calls.append(optimizer.calls)
+    assert calls[0] == calls[1] and len(calls[0]) == 4
+    assert_same_state(net, stock)

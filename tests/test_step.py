@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import mlp, train, weights
+from helpers import assert_same_values, backward, mlp, train, weights
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gluon_seeded as gs
@@ -88,8 +88,8 @@ def test_a_rule_sees_nothing_learned_where_only_decay_acted(delta_decay):
             return [gs.Swap(np.array([0]), grow) for grow in free]
 
     class Idle(mx.optimizer.SGD):
-        def update_multi_precision(self, index, weight, grad, state):
-            super().update_multi_precision(index, weight, 0 * grad, state)
+        def update_multi_precision(self, indices, weights, grads, states):
+            super().update_multi_precision(indices, weights, [0 * g for g in grads], states)
 
     net, optimizer = mlp(budget=0.1, use_bias=False), Idle(learning_rate=0.1, wd=0.5)
     options = {"selection": Shifting(), "delta_decay": delta_decay}
@@ -148,3 +148,15 @@ def test_the_kl_terms_candidates_are_from_before_the_update():
         trainer.step(1)
         seen.append(rule.seen[0][0])
     assert seen[0].any() and (seen[0] == seen[1]).all()
+
+
+@pytest.mark.parametrize("count", [nd.array([16], dtype="int32"), np.array(16), nd.array([16])])
+def test_the_batch_size_may_be_an_array(count):
+    nets = mlp(seed=1), mlp(seed=1)
+    for net, size in zip(nets, (count, 16)):
+        trainer = gs.Trainer(net.collect_params(), "sgd")
+        backward(net, 0)
+        with pytest.raises(ValueError, match="one number"):
+            trainer.step(nd.ones(2))
+        trainer.step(size)
+    assert_same_values(*nets)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 import mxnet as mx
-from mxnet import gluon, nd
+from mxnet import autograd, gluon, nd
 
+from ..interrupts import uninterrupted
 from . import arrays
 
 
@@ -57,8 +58,9 @@ def holds_floats(param: gluon.Parameter, shape: tuple[int, ...]) -> bool:
     return param._stype == param._grad_stype == "default" and param._data[0].dtype is np.float32
 
 
+@uninterrupted
 def finish(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
-    """Give a deferred Parameter its shape, and so its values."""
+    """Give a deferred Parameter its shape, and so its values. Cut short, it would have neither."""
     param.shape = shape
     param._finish_deferred_init()
 
@@ -66,8 +68,8 @@ def finish(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
 def finish_if_given(param: gluon.Parameter) -> bool:
     """Finish a deferred Parameter that `set_data` has given values, and say whether it was one."""
     given = is_initialized(param)
-    if given:
-        param._finish_deferred_init()
+    if given and param._deferred_init:
+        finish(param, param.shape)
     return given
 
 
@@ -75,7 +77,7 @@ def infer_and_finish(block: gluon.HybridBlock, param: gluon.Parameter, inputs: l
     """Finish a block's deferred Parameter as Gluon does: by tracing the block with Symbols."""
     if min(param.shape or (0,)) < 1:
         block._deferred_infer_shape(*inputs)
-    param._finish_deferred_init()
+    finish(param, param.shape)
 
 
 def is_sparse(param: gluon.Parameter) -> bool:
@@ -113,15 +115,71 @@ def load_array(param: gluon.Parameter, values: np.ndarray, ctx: Any = None) -> N
     load_values(param, arrays.flavoured(array), ctx)
 
 
+_ARRAYS = "_data", "_grad", "_ctx_list", "_ctx_map", "_dtype", "_grad_req"
+_set_aside: dict[gluon.Parameter, list[dict[str, object]]] = {}
+"""For each Parameter that shows other values, the attributes that it had, outermost first."""
+
+
 @contextlib.contextmanager
-def showing(param: gluon.Parameter, values: np.ndarray) -> Iterator[None]:
-    """Have an ordinary Parameter hold other values for a while."""
-    own = saved_values(param).asnumpy()
-    load_array(param, values)
+def setting_aside(param: gluon.Parameter, *names: str) -> Iterator[None]:
+    """Give a Parameter these attributes back afterwards. Until then it `is_showing`."""
+    own, stack = {name: vars(param)[name] for name in names}, _set_aside.setdefault(param, [])
+    stack.append(own)
     try:
         yield
     finally:
-        load_array(param, own)
+        level = next(n for n, saved in enumerate(stack) if saved is own)
+        del stack[level]
+        # If a later one has yet to end, as in a generator, that one must give these back.
+        (stack[level] if level < len(stack) else vars(param)).update(own)
+        if not stack:
+            del _set_aside[param]
+
+
+def is_showing(param: object) -> bool:
+    """Whether it is inside `Average.applied` or `base_only`."""
+    return param in _set_aside
+
+
+def refuse_if_showing(params: Iterable[object], action: str) -> None:
+    for param in _set_aside.keys() & params if _set_aside else ():
+        raise RuntimeError(
+            f"Cannot {action} inside applied() or base_only, where {param.name} holds other "
+            "values than its own. Leave that block first."
+        )
+
+
+@contextlib.contextmanager
+def showing(param: gluon.Parameter, values: np.ndarray) -> Iterator[None]:
+    """Have an ordinary Parameter hold other values for a while.
+
+    They are in other arrays, since a recorded graph may hold its own, and needs them unchanged.
+    """
+    if is_sparse(param):  # its trainer has its rows, so those must be overwritten
+        own = saved_values(param).asnumpy()
+        with autograd.pause():
+            load_array(param, values)
+        try:
+            with setting_aside(param):
+                yield
+        finally:
+            with autograd.pause():
+                load_array(param, own)
+        return
+    grad_req = param.grad_req
+    try:
+        with setting_aside(param, *_ARRAYS):
+            with autograd.pause():
+                array = arrays.from_numpy(values.astype(param.dtype, copy=False), mx.cpu())
+                is_numpy = isinstance(param._data[0], mx.np.ndarray)
+                param._init_impl(array.as_np_ndarray() if is_numpy else array, param.list_ctx())
+            try:
+                yield
+            finally:
+                grad_req = param.grad_req
+    finally:
+        if param.grad_req != grad_req:  # freezing or thawing is no change of values, and stays
+            param.grad_req = grad_req
 
 
 def saved_values(param: gluon.Parameter) -> nd.NDArray:

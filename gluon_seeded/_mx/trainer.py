@@ -59,6 +59,7 @@ class TrainerBase(gluon.Trainer):
     @uninterrupted
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Sum the gradients over contexts and workers, then `update`."""
+        batch_size = _number(batch_size)
         self._check_step(batch_size, ignore_stale_grad)
         self._allreduce_grads()
         self._optimizer.rescale_grad = self._scale / batch_size
@@ -74,8 +75,9 @@ class TrainerBase(gluon.Trainer):
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Update with the gradients divided by `batch_size`, and select positions if that is due.
 
-        A NaN or infinite slice gradient raises FloatingPointError, and changes nothing.
+        A NaN or infinite gradient raises FloatingPointError, and changes nothing.
         """
+        batch_size = _number(batch_size)
         self._check_step(batch_size, ignore_stale_grad)
         self._optimizer.rescale_grad = self._scale / batch_size
         self._update(ignore_stale_grad)
@@ -88,6 +90,16 @@ class TrainerBase(gluon.Trainer):
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         self._apply_gradients()
+
+
+def _number(batch_size: float | nd.NDArray) -> float:
+    """A count of tokens is often an array, whose arithmetic would stay in its integer type."""
+    value = batch_size.asnumpy() if isinstance(batch_size, nd.NDArray) else batch_size
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return value
+    if value.size != 1:
+        raise ValueError(f"batch_size must be one number, not an array of shape {value.shape}")
+    return value.item()
 
 
 def sparse_arrays(param: gluon.Parameter) -> tuple[nd.NDArray, list[nd.NDArray]]:

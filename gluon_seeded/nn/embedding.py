@@ -59,6 +59,7 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
             for p in layer.params.values()
             if isinstance(p, SeededWeight) and p.shape[0] == old
         }
+        parameter.refuse_if_showing(weights, "resize a table")
         grown = {weight: _with_rows(weight, int(rows)) for weight in weights}
         for weight, matrix in grown.items():
             if matrix is None:

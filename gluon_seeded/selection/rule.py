@@ -37,8 +37,8 @@ class Tracked:
     shape: tuple[int, int]
     """The weight as a matrix. Position p is row `p // shape[1]`, column `p % shape[1]`."""
     positions: np.ndarray
-    delta: np.ndarray
-    """Another name for `learned`."""
+    learned: np.ndarray
+    """Each entry's delta, less the part that weight decay alone explains."""
     age: np.ndarray
     """How many updates each entry has had, up to 65,535."""
     learning_rate: float
@@ -55,11 +55,6 @@ class Tracked:
     mean_square: np.ndarray | None = None
     """Under a Recipe, a running mean of each entry's squared gradient."""
     search: Search | None = None
-
-    @property
-    def learned(self) -> np.ndarray:
-        """Each entry's delta, less the part that weight decay alone explains."""
-        return self.delta
 
 
 class Swap(NamedTuple):

@@ -24,6 +24,7 @@ from ..selection.moves import Move
 from ..selection.rule import Nominees
 from ..weight import SeededWeight
 from . import optimizers
+from .calls import Calls
 
 _MEMORY = 0.999
 _REMEMBERED = (1 - _MEMORY ** np.maximum(np.arange(2**14), 1)).astype(np.float32)
@@ -134,7 +135,9 @@ class Arena:
             last = member.span.stop, rates
         return runs
 
-    def optimize(self, run: Sequence[Member], boost: Callable[[Member], np.ndarray | None]) -> None:
+    def optimize(
+        self, run: Sequence[Member], boost: Callable[[Member], np.ndarray | None], calls: Calls
+    ) -> None:
         """Queue the optimizer's update of base + delta, in the scratch array.
 
         `boost` gives factors for a member's gradient, if there are any.
@@ -144,7 +147,7 @@ class Arena:
         for member in run:
             kernels.tracked_values(member.weight.slice.read(), scratch[member.span])
         span, index = slice(run[0].span.start, run[-1].span.stop), run[0].index
-        with self._sparing_idle_rows(run[0]):
+        with self._sparing_idle_rows(run[0], calls):
             if optimizers.is_stock_adam(self._optimizer):
                 numbers = optimizers.adam_numbers(self._optimizer, index)
                 means, squares = (state.finished() for state in self._states)
@@ -153,9 +156,9 @@ class Arena:
                     kernels.adam(scratch[own], _gradient(member), means[own], squares[own], numbers)
             else:
                 grad = self._joined_gradient(run, [boost(member) for member in run])
-                self._optimizer.update_multi_precision(
-                    index, self._scratch.part(span), grad, self._state(span)
-                )
+                calls.add(index, self._scratch.part(span), grad, self._state(span))
+        if len(run) > 1:
+            calls.flush()  # the others take the count that this update leaves
         counts = private.update_counts(self._optimizer)
         counts.update({member.index: counts[index] for member in run[1:]})
 
@@ -168,7 +171,7 @@ class Arena:
         return grad
 
     @contextlib.contextmanager
-    def _sparing_idle_rows(self, member: Member) -> Iterator[None]:
+    def _sparing_idle_rows(self, member: Member, calls: Calls) -> Iterator[None]:
         """Undo an update in the rows that have no gradient, where a stock one would be lazy."""
         if not (member.weight.lazy_rows and optimizers.is_lazy(self._optimizer)):
             yield
@@ -179,6 +182,7 @@ class Arena:
         live = w.entries_in_rows(rows.astype(np.int64))[0]
         before = [array.finished()[member.span].copy() for array in held]
         yield
+        calls.flush()
         for array, values in zip(held, before):
             values[live] = array.finished()[member.span][live]
             array.finished()[member.span] = values

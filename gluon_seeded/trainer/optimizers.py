@@ -36,7 +36,7 @@ def check_supported(optimizer: opt.Optimizer) -> None:
 
 
 def is_plain(optimizer: opt.Optimizer) -> bool:
-    """Whether one call can update several weights. Nadam, for one, anneals at every call."""
+    """Whether one array can hold several weights. Nadam, for one, anneals at every call."""
     return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
 
 
@@ -48,6 +48,12 @@ def starts_at_zero(optimizer: opt.Optimizer) -> bool:
 def is_stock_adam(optimizer: opt.Optimizer) -> bool:
     """Whether `kernels.adam` may stand in. MXNet's operator is several times slower."""
     return type(optimizer) is opt.Adam and vars(optimizer).keys().isdisjoint(_UPDATES)
+
+
+def takes_lists(optimizer: opt.Optimizer) -> bool:
+    """Whether it is updated several arrays at a time. Stock SGD takes single ones just as well."""
+    is_stock_sgd = type(optimizer) is opt.SGD and vars(optimizer).keys().isdisjoint(_UPDATES)
+    return optimizer.aggregate_num > 0 and not is_stock_sgd
 
 
 def adam_numbers(adam: opt.Adam, index: int) -> kernels.Adam:

@@ -12,7 +12,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon, nd
 
-from .._mx import arrays, graph
+from .._mx import arrays, graph, parameter
 from .._mx import trainer as private
 from ..codec.container import Arrays
 from ..codec.errors import require
@@ -26,6 +26,7 @@ from .state import State
 
 def describe(state: State, stored: Arrays) -> dict[str, Any]:
     """The trainer's part of a file's header. Its arrays are added to `stored`."""
+    parameter.refuse_if_showing((slot.param for slot in state.slots), "save a trainer")
     graph.settle()
     if state.arena is not None and not state.arena.is_current():
         state.build_arena(state.histories())
@@ -86,6 +87,7 @@ def prepare(
 
     `incoming` holds the values that the same file is about to give the Parameters.
     """
+    parameter.refuse_if_showing((slot.param for slot in state.slots), "load a trainer")
     require(saved is not None, "it holds no trainer state")
     optimizer, slots, items = state.optimizer, _saved_slots(state), saved["entries"]
     changes = attributes.changes("optimizer", optimizer, saved["optimizer"], private.NOT_STATE)
@@ -174,7 +176,9 @@ def _settings(state: State) -> dict[str, Any]:
     """What the user gave the trainer, and a file does not restore."""
     rule = attributes.plain(state.rule, ["state"])
     return {
-        **attributes.plain(state, ["steps", "selects_next", "arena", "slots", "adaptation"]),
+        **attributes.plain(
+            state, ["steps", "selects_next", "arena", "slots", "adaptation", "statistics"]
+        ),
         "recipe": state.adaptation and repr(state.adaptation.recipe),
         **{f"{type(state.rule).__name__}.{name}": value for name, value in rule.items()},
     }

@@ -10,6 +10,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon, nd
 
+from .. import kernels
 from .._mx import arrays, copies, parameter
 from .._mx.trainer import sparse_arrays
 from ..weight import SeededWeight
@@ -19,10 +20,14 @@ class Slot:
     """An ordinary Parameter. `index` is what the optimizer knows it by."""
 
     _shared: Sequence[arrays.Shared] = ()
+    _gradient_view: Sequence[arrays.Shared] = ()
 
     def __init__(self, param: Any, index: int) -> None:
         self.param, self.index = param, index
-        self.name: str = param.name
+
+    @property
+    def name(self) -> str:
+        return self.param.name
 
     @property
     def learns(self) -> bool:
@@ -53,8 +58,18 @@ class Slot:
 
     def gradient_values(self) -> np.ndarray:
         """The first context's gradient, without the zeros of a sparse one. Do not write to it."""
-        grad = self.grads()[0]
+        grad = self.param.list_grad()[0]
+        if not self._gradient_view or self._gradient_view[0].array is not grad:
+            self._gradient_view = arrays.share_alike(grad)
+        if self._gradient_view:
+            return self._gradient_view[0].finished()
         return arrays.read(grad if grad.stype == "default" else grad.data)
+
+    def has_finite_gradient(self) -> bool:
+        values = self.gradient_values()
+        if values.dtype == np.float32 and values.size:
+            return kernels.is_finite(values)
+        return bool(np.isfinite(values).all())
 
     def scale_gradient(self, factor: float) -> None:
         grad = self.grads()[0]

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
+from .._mx import parameter
 from ..selection import Selection
 from ..weight import SeededWeight
 from .adapting import Adaptation
@@ -32,9 +34,15 @@ class State:
     """The optimizer's state for each other slot, by index."""
     evidence: dict[int, Evidence] = field(default_factory=dict)
     """What the next selection will know of each weight's untracked positions, by index."""
+    statistics: list[Parameter] = field(default_factory=list)
+    """The running statistics that a refused step must put back."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        parameter.refuse_if_showing((slot.param for slot in self.slots), "save a trainer")
+        return vars(self)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
+        vars(self).update({"statistics": [], **fields})
         self.attach()
 
     @property

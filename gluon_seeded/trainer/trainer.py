@@ -8,10 +8,11 @@ from mxnet import gluon
 from mxnet import optimizer as opt
 
 from .. import distributed
-from .._mx import graph
+from .._mx import graph, parameter, statistics
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
 from ..codec import bases, container
+from ..interrupts import uninterrupted
 from ..recipe import Recipe
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
@@ -99,6 +100,8 @@ class Trainer(TrainerBase):
         self._cluster = distributed.connect(kvstore, timeout)
         self._unsynchronized = list(state.slots)
         self._synchronize()
+        state.statistics = statistics.find([slot.param for slot in slots])
+        statistics.keep(state.statistics)
         state.attach()
         pool.unite(slot.param for slot in state.seeded)
         if not state.seeded and all(isinstance(s.param, gluon.Parameter) for s in state.slots):
@@ -120,6 +123,7 @@ class Trainer(TrainerBase):
         return self._state.rule
 
     @selection.setter
+    @uninterrupted
     def selection(self, rule: Selection) -> None:
         check_accepts(rule, self.optimizer, self._cluster is not None)
         self._state.rule = rule
@@ -148,6 +152,7 @@ class Trainer(TrainerBase):
         """Find the slots that backward gave a gradient, and make room for their state."""
         if not 0 < batch_size < math.inf:
             raise ValueError(f"batch_size must be positive, not {batch_size}")
+        parameter.refuse_if_showing((slot.param for slot in self._state.slots), "take a step")
         graph.settle()
         self._synchronize()
         state, self._due = self._state, []
@@ -166,8 +171,7 @@ class Trainer(TrainerBase):
         members = state.arena.members if state.arena and state.arena.is_current() else {}
         if any(isinstance(slot, SeededSlot) and slot.param not in members for slot in self._due):
             state.build_arena(state.histories())
-            for slot in state.seeded:
-                pool.close_accounts(slot.param)
+        _close_pools(state)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)
             _check_fade(state)
@@ -209,6 +213,16 @@ def _check_settings(state: State, timeout: float) -> None:
         raise ValueError(f"delta_decay must be finite and at least 0, not {state.delta_decay}")
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+
+
+def _close_pools(state: State) -> None:
+    for peers, slot in {slot.param.peers: slot for slot in state.seeded}.items():
+        if grown := peers.close():
+            warnings.warn(
+                f"The dense values given to the pool of {slot.name} have raised its budget by "
+                f"{grown:,}. gs.set_budget can lower it.",
+                stacklevel=2,
+            )
 
 
 def _pretrained(slots: list[Slot]) -> list[str]:

@@ -12,10 +12,12 @@ import numpy as np
 from mxnet import autograd, nd
 
 from .. import kernels
+from .._mx import statistics
 from .._mx import trainer as private
 from ..distributed import Cluster
 from . import optimizers
 from .arena import Arena, Member
+from .calls import Calls
 from .reselect import Reselection
 from .slots import SeededSlot, Slot
 from .state import State
@@ -46,24 +48,32 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
     """Update, and select if that is due. Whatever can refuse the gradients comes first."""
     optimizer, arena = state.optimizer, state.arena
     seeded = [slot for slot in due if isinstance(slot, SeededSlot)]
-    _refuse_non_finite(
-        [slot.name for slot in seeded if not kernels.is_finite(slot.gradient_values())]
-    )
+    if spoiled := [slot.name for slot in due if not slot.has_finite_gradient()]:
+        statistics.undo(state.statistics)
+        raise FloatingPointError(
+            f"A NaN or infinite gradient reached {', '.join(spoiled)}. Nothing was updated."
+        )
+    statistics.keep(state.statistics)
     members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
     step, adaptation = state.steps + 1, state.adaptation
     rates = adaptation.rates(optimizer, step) if adaptation else contextlib.nullcontext()
     with autograd.pause(), rates:
         scale = _clip(due, state.clip_global_norm) * optimizer.rescale_grad
-        calls = {s.index: partial(_update, state, s) for s in due if not isinstance(s, SeededSlot)}
+        ordinary, calls = [s for s in due if not isinstance(s, SeededSlot)], Calls(optimizer)
+        updates = {slot.index: partial(_update, state, slot) for slot in ordinary}
         if arena is not None:
             boost = _boosts(state, arena, members)
-            calls.update(
+            updates.update(
                 {r[0].index: partial(arena.optimize, r, boost) for r in arena.runs(members)}
             )
         private.start_step(optimizer, [slot.index for slot in due])
         # In the order of gluon.Trainer, which matters to optimizers that draw or anneal.
-        for index in sorted(calls):
-            calls[index]()
+        for index in sorted(updates):
+            updates[index](calls)
+        calls.flush()
+        for values, *others in (slot.data() for slot in ordinary):
+            for array in others:
+                values.copyto(array)
         state.steps = step
         try:
             if arena is not None:
@@ -92,16 +102,14 @@ def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Memb
     return partial(state.adaptation.gradient_boost, state.optimizer, state.steps + 1, arena)
 
 
-def _update(state: State, slot: Slot) -> None:
-    values, *others = slot.data()
+def _update(state: State, slot: Slot, calls: Calls) -> None:
+    values = slot.data()[0]
     optimizer, grad, history = state.optimizer, slot.grads()[0], state.ordinary_state(slot)
     if optimizers.is_stock_adam(optimizer) and (shared := slot.share(values, grad, *history)):
         own, slope, mean, square = (vector.finished() for vector in shared)
         kernels.adam(own, slope, mean, square, optimizers.adam_numbers(optimizer, slot.index))
     else:
-        optimizer.update_multi_precision(slot.index, values, grad, history)
-    for array in others:
-        values.copyto(array)
+        calls.add(slot.index, values, grad, history)
 
 
 def _clip(due: list[Slot], limit: float | None) -> float:
@@ -110,16 +118,8 @@ def _clip(due: list[Slot], limit: float | None) -> float:
         return 1.0
     flats = (slot.gradient_values().reshape(-1) for slot in due)
     squares = [np.einsum("i,i", flat, flat, dtype=np.float64) for flat in flats]
-    _refuse_non_finite([s.name for s, square in zip(due, squares) if not math.isfinite(square)])
     factor = min(1.0, limit / (math.sqrt(sum(squares)) + 1e-8))
     if factor < 1:
         for slot in due:
             slot.scale_gradient(factor)
     return factor
-
-
-def _refuse_non_finite(names: list[str]) -> None:
-    if names:
-        raise FloatingPointError(
-            f"A NaN or infinite gradient reached {', '.join(names)}. Nothing was updated."
-        )

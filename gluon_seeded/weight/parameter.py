@@ -15,7 +15,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import nd
 
-from .._mx import arrays, graph, hybrid, parameter, patches  # noqa: F401 (hybrid wraps Gluon)
+from .._mx import arrays, graph, hybrid, parameter, patches, statistics  # noqa: F401 (hybrid wraps Gluon)
 from ..codec import CheckpointError, bases, record
 from ..core import Capture, Matrix, edits
 from ..core.matrix import fits
@@ -53,7 +53,9 @@ class SeededWeight(parameter.Virtual):
         super().__init__(name, shape=tuple(map(int, shape)), init=init, allow_deferred_init=True)
         if self.has_shape:
             settings.count(name, self.shape)
-        pool.enrol(self)
+        self.peers: pool.Pool
+        """The weights that give it entries when dense values need more."""
+        pool.Pool().add(self)
 
     def __repr__(self) -> str:
         tracked = "" if self._slice is None else f", tracked={len(self._slice)}"
@@ -61,6 +63,7 @@ class SeededWeight(parameter.Virtual):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}
+        state["peers"] = self.peers.token
         if self._slice is not None:
             state["record"] = record.encode(self._slice.read()), self._slice.contexts
             state["base"] = bases.reference(self._slice.matrix)
@@ -70,7 +73,8 @@ class SeededWeight(parameter.Virtual):
         self.__dict__.update(
             state, settings=Settings.from_plain(state["settings"]), capture=Capture()
         )
-        pool.enrol(self)
+        # Older pickles have the token under another name, or none.
+        pool.Pool.of(state.get("peers") or self.__dict__.pop("purse", {"owed": 0})).add(self)
         if saved := self.__dict__.pop("record", None):
             finder = bases.follow(self.__dict__.pop("base", None))
             self.restore(record.decode(saved[0], finder), saved[1])
@@ -120,27 +124,31 @@ class SeededWeight(parameter.Virtual):
 
         A multiple of the seeded values, or a constant, counts as seeded too.
         """
+        parameter.refuse_if_showing([self], "set a weight's values")
         matrix = self._holding(data.asnumpy() if isinstance(data, nd.NDArray) else np.asarray(data))
         if self._slice is None:
             self.restore(matrix, self.list_ctx())
         else:
             borrowed = 0 if matrix.positions is None else len(matrix.delta) - len(self._slice)
             self._slice.assign(matrix)
-            pool.repay(self, borrowed)
+            self.peers.release(borrowed, self)
 
     @contextlib.contextmanager
     def showing(self, matrix: Matrix) -> Iterator[None]:
         """Hold other values for a while. Its own, with their gradient, are kept aside."""
-        own = self.slice
-        self._slice = Slice(self.name, matrix, own.contexts, own.grad_req, Capture())
+        shown = Slice(self.name, matrix, self.slice.contexts, self._asked_grad_req, Capture())
         try:
-            yield
+            with parameter.setting_aside(self, "_slice"):
+                self._slice = shown
+                yield
         finally:
-            self._slice = own
+            if self.slice.grad_req != self._asked_grad_req:  # it was frozen or thawed meanwhile
+                self.grad_req = self._asked_grad_req
 
     @uninterrupted
     def restore(self, matrix: Matrix, contexts: Sequence[mx.Context] | None = None) -> None:
         """Start afresh from these values, whatever this weight's own seed and budget."""
+        parameter.refuse_if_showing([self], "replace a weight's values")
         if contexts is None:
             contexts = self.list_ctx() if self.is_ready or parameter.pending(self) else [mx.cpu()]
         parameter.set_shape(self, matrix.shape)
@@ -173,14 +181,16 @@ class SeededWeight(parameter.Virtual):
         except ValueError as error:
             raise CheckpointError(f"Cannot load {self.name}: {error}") from None
         self.restore(matrix, None if ctx is None else _contexts(ctx))
-        pool.repay(self, borrowed)
+        self.peers.release(borrowed, self)
 
     @staticmethod
     def before_loading(params: list[SeededWeight]) -> None:
+        parameter.refuse_if_showing(params, "load values")
         pool.unite(params)
 
     @staticmethod
     def after_loading(params: list[SeededWeight]) -> None:
+        statistics.note_load()
         warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
 
     def _holding(self, values: np.ndarray) -> Matrix:
@@ -211,6 +221,7 @@ class SeededWeight(parameter.Virtual):
         return "null" if frozen else self._asked_grad_req
 
     @grad_req.setter
+    @uninterrupted
     def grad_req(self, req: str) -> None:
         if req not in ("write", "add", "null"):
             raise ValueError(f"{self.name}: grad_req must be write, add or null, not {req!r}")
@@ -242,8 +253,11 @@ class SeededWeight(parameter.Virtual):
     def complete_shape(self, shape: Sequence[int]) -> None:
         """Fill in the unknown extents, and finish an initialization that was waiting for them."""
         merged = self._merged(shape)
-        if self._slice is not None:
-            return
+        if self._slice is None:
+            self._complete(merged)
+
+    @uninterrupted
+    def _complete(self, merged: tuple[int, ...]) -> None:
         with _completing:
             if min(merged) > 0:
                 self.settings.count(self.name, merged)
@@ -253,6 +267,7 @@ class SeededWeight(parameter.Virtual):
                     self.restore(first)
             parameter.set_shape(self, merged)
 
+    @uninterrupted
     def initialize(
         self,
         init: Any = None,

@@ -14,6 +14,7 @@ from mxnet import autograd, nd
 
 from .._mx import arrays, graph
 from ..core import Capture, Matrix
+from ..interrupts import uninterrupted
 from ..selection.moves import Move
 
 _allocating = threading.Lock()  # a program may run one thread for each context
@@ -82,6 +83,7 @@ class Slice:
         self.values.wait_to_read()
         return self.matrix
 
+    @uninterrupted
     def assign(self, matrix: Matrix) -> None:
         """Take other values. The gradient is kept if the positions are the same."""
         old = self.matrix
@@ -112,8 +114,10 @@ class Slice:
 
     def variables(self) -> list[nd.NDArray]:
         """What autograd differentiates, for each context. Gradients are allocated on first use."""
-        if self._variables:
-            return self._variables
+        return self._variables or self._allocate_variables()
+
+    @uninterrupted
+    def _allocate_variables(self) -> list[nd.NDArray]:
         with _allocating:
             if not self._variables:
                 if not self.grads:
@@ -134,7 +138,11 @@ class Slice:
     def watch(self, positions: np.ndarray | None) -> None:
         if positions is None:
             self.watched = None
-        elif self.watched is None or self.watched.matrix.positions is not positions:
+        elif (
+            self.watched is None
+            or self.watched.matrix.positions is not positions
+            or self.watched.matrix.shape != self.matrix.shape
+        ):
             w = self.matrix._replace(
                 positions=positions, delta=np.zeros(len(positions), np.float32)
             )
@@ -152,6 +160,7 @@ class Slice:
         if self.watched is not None:
             self.watched.mark_stale()
 
+    @uninterrupted
     def set_grad_req(self, grad_req: str) -> None:
         """As in Gluon, a change starts from a gradient of zero."""
         self.grad_req = grad_req

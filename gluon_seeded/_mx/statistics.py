@@ -1,0 +1,98 @@
+"""Copies of BatchNorm's running statistics. Backward moves those before a step can be refused."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from mxnet import gluon
+
+from . import arrays, parameter
+
+_NAMES = "running_mean", "running_var", "moving_mean", "moving_var"
+
+
+class _Copy:
+    """One Parameter's last good values in each context, or none while its shape is unknown."""
+
+    def __init__(self) -> None:
+        self.values: list[np.ndarray] = []
+        self._views: Sequence[arrays.Shared] = ()
+
+    def read(self, param: gluon.Parameter) -> list[np.ndarray]:
+        """The values now. A view that is kept is several times faster than `asnumpy`."""
+        held = param._data or []
+        if held and [id(view.array) for view in self._views] != list(map(id, held)):
+            self._views = arrays.share_alike(*held)
+        if held and self._views:
+            return [view.finished().copy() for view in self._views]
+        return list(map(arrays.read, held))
+
+
+_copies: weakref.WeakKeyDictionary[gluon.Parameter, _Copy] = weakref.WeakKeyDictionary()
+
+
+def find(params: Sequence[object]) -> list[gluon.Parameter]:
+    """The running statistics among these Parameters, or else those of their layers."""
+    if found := [param for param in params if _is_running(param)]:
+        return found
+    # A trainer is often given only what learns. A Parameter does not know its Block, but the
+    # Block's table of Parameters refers to it.
+    plain = [param for param in params if isinstance(param, gluon.Parameter)]
+    affine = [param for param in plain if param.name.endswith(("gamma", "beta"))]
+    tables = [t for t in gc.get_referrers(*affine) if type(t) is dict] if affine else []
+    near = (table.get(name) for table in tables for name in _NAMES)
+    return list(dict.fromkeys(filter(_is_running, near)))
+
+
+def keep(params: Iterable[gluon.Parameter]) -> None:
+    """Take their values as good. Any that a batch has made NaN or infinite go back instead."""
+    for param in params:
+        if (copy := _copies.get(param)) is None:
+            copy = _copies[param] = _Copy()
+        if parameter.is_showing(param):
+            continue
+        now = copy.read(param)
+        if _are_finite(now):
+            copy.values = now
+        else:
+            _put_back(param, copy)
+
+
+def note_load(params: Iterable[gluon.Parameter] | None = None) -> None:
+    """Take as good what a file or another net has just given these Parameters, or any."""
+    for param in list(_copies) if params is None else params:
+        if param in _copies and not parameter.is_showing(param):
+            now = _copies[param].read(param)
+            if _are_finite(now):
+                _copies[param].values = now
+
+
+def undo(params: Iterable[gluon.Parameter]) -> None:
+    """Give them their last good values."""
+    for param in params:
+        if param in _copies:
+            _put_back(param, _copies[param])
+    # The same backward may have run through another trainer's net, as in a GAN.
+    for param, copy in list(_copies.items()):
+        if copy.values and not parameter.is_showing(param) and not _are_finite(copy.read(param)):
+            _put_back(param, copy)
+
+
+def _put_back(param: gluon.Parameter, copy: _Copy) -> None:
+    if copy.values:
+        for number, array in enumerate(param._data or []):
+            array[:] = copy.values[number % len(copy.values)]
+    elif not _are_finite(copy.read(param)):  # its first batch was the bad one
+        param.initialize(ctx=param.list_ctx(), force_reinit=True)
+
+
+def _is_running(param: object) -> bool:
+    return isinstance(param, gluon.Parameter) and param.name.endswith(_NAMES)
+
+
+def _are_finite(values: list[np.ndarray]) -> bool:
+    return all(np.isfinite(array).all() for array in values)
