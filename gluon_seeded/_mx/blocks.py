@@ -15,9 +15,34 @@ from .parameter import Virtual
 
 def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
     """Every block of a net with its structural name, such as "features.0", parents first."""
-    yield path, block
-    for name, child in block._children.items():
-        yield from walk(child, f"{path}.{name}" if path else name)
+    stack = [(path, block)]
+    while stack:
+        path, block = stack.pop()
+        yield path, block
+        named = reversed(block._children.items())
+        stack += ((f"{path}.{name}" if path else name, child) for name, child in named)
+
+
+def distinct(*nets: Block) -> list[Block]:
+    """Every block of these nets once, children first."""
+    found, seen, stack = [], set(), [(net, False) for net in nets]
+    while stack:
+        block, is_finished = stack.pop()
+        if is_finished:
+            found.append(block)
+        elif id(block) not in seen:
+            seen.add(id(block))
+            stack += (block, True), *((child, False) for child in block._children.values())
+    return found
+
+
+def parameters(net: Block) -> list[Parameter]:
+    """Each Parameter of a net once, also those that `collect_params` misses."""
+    return list(dict.fromkeys(param for block in distinct(net) for param in _held(block)))
+
+
+def _held(block: Block) -> list[Parameter]:
+    return [*block._reg_params.values(), *block.params.values()]
 
 
 def children(block: Block) -> list[Block]:
@@ -55,11 +80,12 @@ def first_names(net: Block) -> dict[Parameter, str]:
 
 def is_seeded(net: Block) -> bool:
     """Whether any weight of a net is seeded."""
-    return any(
-        isinstance(param, Virtual)
-        for _, block in walk(net)
-        for param in (*block._reg_params.values(), *block.params.values())
-    )
+    return any(holds_seeded(block) for _, block in walk(net))
+
+
+def holds_seeded(block: Block) -> bool:
+    """Whether a block has a seeded weight of its own."""
+    return any(isinstance(param, Virtual) for param in _held(block))
 
 
 def first_context(inputs: list[Any]) -> Context:
@@ -72,10 +98,10 @@ def find(params: ParameterDict, name: str) -> Parameter | None:
     return params._get_impl(name)
 
 
-def is_borrowed(block: Block, param: Parameter) -> bool:
-    """Whether the block got this Parameter through `params=`."""
-    shared = block.params._shared
-    return shared is not None and param in shared.values()
+def borrowed(block: Block) -> set[Parameter]:
+    """The Parameters that a block got through `params=`."""
+    shared = {} if block.params._shared is None else block.params._shared._params
+    return {param for name, param in block.params.items() if shared.get(name) is param}
 
 
 def replace_parameters(block: Block, replacements: Mapping[Parameter, Parameter]) -> None:
@@ -90,16 +116,25 @@ def remove_parameter(block: Block, name: str) -> None:
     del block.params._params[block._reg_params.pop(name).name], vars(block)[name]
 
 
-def clone(net: Block, replacements: Mapping[Parameter, Parameter]) -> Block:
-    """An unhybridized deep copy, with other Parameters in the place of some."""
+def clone(
+    net: Block,
+    replacements: Mapping[Parameter, Parameter],
+    carried: Mapping[Parameter, dict[str, Any]],
+) -> Block:
+    """An unhybridized deep copy, with other Parameters in the place of some.
+
+    Those get copies of the attributes in `carried`, which may refer to the net.
+    """
     memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
-    for _, block in walk(net):
+    for block in distinct(net):
         # A cached operator cannot be copied, and a Parameter's trainer should not be.
         memo[id(getattr(block, "_cached_op", None))] = None
-        memo.update({id(param._trainer): None for param in block.params.values()})
+        memo.update({id(param._trainer): None for param in _held(block)})
     twin = copy.deepcopy(net, memo)
+    for param, attributes in carried.items():
+        vars(param).update(copy.deepcopy(attributes, memo))
     deactivate(twin)
-    for param in twin.collect_params().values():
+    for param in parameters(twin):
         if param._data is not None:
             param._init_grad()  # a copied array has lost its attached gradient
     return twin
@@ -107,7 +142,15 @@ def clone(net: Block, replacements: Mapping[Parameter, Parameter]) -> Block:
 
 def deactivate(net: Block) -> None:
     """`net.hybridize(False)`, without its warnings about how best to hybridize."""
-    for _, block in walk(net):
+    for block in distinct(net):
         if isinstance(block, gluon.HybridBlock):
             block._active = False
+            block._clear_cached_op()
+            vars(block).pop("_is_piece", None)
+
+
+def clear_graphs(net: Block) -> None:
+    """Have a net's compiled blocks trace again at their next call."""
+    for block in distinct(net):
+        if isinstance(block, gluon.HybridBlock):
             block._clear_cached_op()

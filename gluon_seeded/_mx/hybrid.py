@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Callable
 
-from mxnet.gluon import HybridBlock, SymbolBlock, rnn
+from mxnet.gluon import Block, HybridBlock, SymbolBlock, rnn
 
-from . import blocks
+from . import blocks, rollback
 from .patches import wraps
 
 
-@wraps(HybridBlock)
-def hybridize(stock: Any, block: HybridBlock, *args: Any, **kwargs: Any) -> None:
-    stock(block, *args, **kwargs)
-    _demote(block)
+def hybridize(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any) -> None:
+    with rollback.outermost("hybridize") as is_first:
+        if not (is_first and blocks.is_seeded(net)):
+            stock(net, *args, **kwargs)
+            return
+        with rollback.undoing(blocks.distinct(net)):
+            stock(net, *args, **kwargs)
+            demote(net)
 
 
-def _demote(block: HybridBlock) -> bool:
-    """If a block holds a seeded weight, leave it eager and its stock children compiled."""
-    if isinstance(block, SymbolBlock) or not blocks.is_seeded(block):
-        return False
+wraps(Block)(hybridize)
+wraps(HybridBlock)(hybridize)
+
+
+def demote(net: Block) -> None:
+    """Leave the blocks that hold a seeded weight eager, and their stock children compiled."""
+    seeded: set[int] = set()
+    for block in blocks.distinct(net):
+        if blocks.holds_seeded(block) or not seeded.isdisjoint(map(id, blocks.children(block))):
+            seeded.add(id(block))
+            if isinstance(block, HybridBlock) and not isinstance(block, SymbolBlock):
+                _split(block)
+
+
+def _split(block: HybridBlock) -> None:
     block._active = False
     for child in block._children.values():
         child._is_piece = True
@@ -28,22 +43,28 @@ def _demote(block: HybridBlock) -> bool:
             child._flags = [flag for flag in child._flags if not flag[0].startswith("static_")]
         if isinstance(child, rnn.RecurrentCell):
             blocks.deactivate(child)  # cells keep dropout masks between steps, which a piece cannot
-    return True
 
 
 @wraps(HybridBlock)
 def _call_cached_op(stock: Any, block: HybridBlock, *args: Any) -> Any:
-    # A seeded layer may have joined the block since it was hybridized.
-    if block._cached_op is None and _demote(block):
+    if isinstance(block, SymbolBlock):
+        return stock(block, *args)
+    is_compiled = block._cached_op is not None
+    if not is_compiled and blocks.is_seeded(block):  # a seeded layer has joined since `hybridize`
+        demote(block)
         return HybridBlock.forward(block, *args)
-    if not vars(block).get("_is_piece") or isinstance(block, SymbolBlock):
+    if not vars(block).get("_is_piece"):
         return stock(block, *args)
     # Inside its parent's trace, a block could take numbers, or other arguments at each call.
     with contextlib.suppress(Exception):
-        if block._cached_op is not None or not _returns_an_input(block, args):
+        if is_compiled or not _returns_an_input(block, args):
             return stock(block, *args)
-    blocks.deactivate(block)
-    return HybridBlock.forward(block, *args)
+    if not is_compiled:
+        block._clear_cached_op()
+    # If the call fails eagerly too, the input was at fault, and the block stays compiled.
+    with rollback.undoing(blocks.distinct(block)):
+        blocks.deactivate(block)
+        return HybridBlock.forward(block, *args)
 
 
 def _returns_an_input(block: HybridBlock, args: tuple[Any, ...]) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .. import rnn  # noqa: F401 (importing it adds its classes to TWINS)
 from .._mx import blocks, parameter
 from ..nn.layer import TWINS, SeededLayer, is_bias, twin_of
 from ..weight import SeededWeight, initializers
+from . import carrying
 
 
 class Choice(NamedTuple):
@@ -28,9 +30,29 @@ class Choice(NamedTuple):
 
 def named(net: Block, items: Any, argument: str) -> set[Block | Parameter]:
     """The blocks and Parameters that an argument such as `exclude` names."""
-    everything = dict(blocks.walk(net))
-    items = [items] if isinstance(items, (str, Block, Parameter, type)) else items
-    return {found for item in items for found in _named(net, everything, item, argument)}
+    items = [items] if isinstance(items, (str, Block, Parameter, type)) else list(items)
+    index = _index(net) if items else {}
+    found: set[Block | Parameter] = set()
+    for item in items:
+        is_key = isinstance(item, (str, Block, Parameter, type))
+        if not is_key or not (item in index or isinstance(item, type)):
+            raise ValueError(
+                f"convert: {argument} names {item!r}, which is no block or Parameter of this net"
+            )
+    kinds = tuple({item for item in items if isinstance(item, type)})
+    found.update(block for block in blocks.distinct(net) if isinstance(block, kinds))
+    found.update(match for item in set(items) for match in index.get(item, ()))
+    return found.union(blocks.distinct(*(item for item in found if isinstance(item, Block))))
+
+
+def _index(net: Block) -> dict[str | Block | Parameter, set[Block | Parameter]]:
+    """What each name, structural name and object stands for."""
+    index = defaultdict(set)
+    first = ((name, param) for param, name in blocks.first_names(net).items())
+    for path, item in (*blocks.walk(net), *blocks.named_parameters(net).items(), *first):
+        for key in (path, item, item.name):
+            index[key].add(item)
+    return index
 
 
 def parameters_named(net: Block, items: Any, argument: str, alone: bool = False) -> set[Parameter]:
@@ -47,14 +69,14 @@ def choose(
     """`loaded` Parameters will have a base, so their initializers do not matter."""
     everything = dict(blocks.walk(net))
     excluded = named(net, exclude, "exclude")
-    owned = {
-        p for b in everything.values() for p in b.params.values() if not blocks.is_borrowed(b, p)
-    }
+    owned = {p for b in everything.values() for p in set(b.params.values()) - blocks.borrowed(b)}
+    obstacles = carrying.obstacles(net)
     layers: dict[str, Block] = {}
     groups: list[tuple[str, dict[Parameter, str]]] = []  # each is seeded whole, or not at all
     reasons: dict[Parameter, str] = {}
     for path, block in _distinct(everything):
         for group, reason in _groups(block, custom, discard_weights, loaded):
+            reason = next((obstacles[param] for param in group if param in obstacles), reason)
             if block in excluded or excluded >= set(group):
                 reason = "excluded"
             elif excluded & set(group):
@@ -65,12 +87,8 @@ def choose(
                 reasons.update(dict.fromkeys(group, reason))
             else:
                 groups.append((path, group))
-    # A tie is kept whole: if one sharer stays dense, so do the others, and theirs.
-    while tied := [pair for pair in groups if not reasons.keys().isdisjoint(pair[1])]:
-        groups = [pair for pair in groups if pair not in tied]
-        for param in (param for _, group in tied for param in group):
-            if reasons.get(param, "excluded") == "excluded":
-                reasons[param] = "its layer shares a Parameter with a block that stays dense"
+    _spread_to_ties([group for _, group in groups], reasons)
+    groups = [(path, group) for path, group in groups if reasons.keys().isdisjoint(group)]
     parts: dict[Parameter, tuple[str, str]] = {}
     for path, group in groups:
         block = everything[path]
@@ -81,33 +99,29 @@ def choose(
     return Choice(layers, parts, reasons)
 
 
+def _spread_to_ties(groups: Iterable[Collection[Parameter]], reasons: dict[Parameter, str]) -> None:
+    """If one sharer stays dense, so do the others, and theirs."""
+    sharers = defaultdict(list)
+    for group in groups:
+        for param in group:
+            sharers[param].append(group)
+    dense, seen = list(reasons), set()
+    while dense:
+        for group in sharers.pop(dense.pop(), ()):
+            if id(group) in seen:
+                continue
+            seen.add(id(group))
+            dense += group
+            for param in group:
+                if reasons.get(param, "excluded") == "excluded":
+                    reasons[param] = "its layer shares a Parameter with a block that stays dense"
+
+
 def _distinct(everything: dict[str, Block]) -> list[tuple[str, Block]]:
     first: dict[Block, str] = {}
     for path, block in everything.items():
         first.setdefault(block, path)
     return [(path, block) for block, path in first.items()]
-
-
-def _named(
-    net: Block, everything: dict[str, Block], item: Any, argument: str
-) -> list[Block | Parameter]:
-    matches = [
-        block
-        for path, block in everything.items()
-        if (
-            isinstance(block, item) if isinstance(item, type) else item in (path, block, block.name)
-        )
-    ]
-    pairs = [
-        *blocks.named_parameters(net).items(),
-        *((n, p) for p, n in blocks.first_names(net).items()),
-    ]
-    params = [param for name, param in pairs if item in (name, param, param.name)]
-    if not matches and not params and not isinstance(item, type):
-        raise ValueError(
-            f"convert: {argument} names {item!r}, which is no block or Parameter of this net"
-        )
-    return params + [inner for block in matches for _, inner in blocks.walk(block)]
 
 
 def _groups(
@@ -126,15 +140,10 @@ def _groups(
     )
     if twin_of(type(block)) and not isinstance(block, SeededLayer):
         group = {p: part for p, part in _layer_parts(block).items() if p in ordinary}
-        faults = [_fault(param, is_bias(part) or param in loaded) for param, part in group.items()]
-        twin = twin_of(type(block))
-        if (
-            twin
-            and twin.is_elastic(block)
-            and not discard_weights
-            and any(map(parameter.is_initialized, group))
-        ):
-            faults.append("it has values already; pass discard_weights=True")
+        faults = (
+            _fault(param, is_bias(part) or param in loaded, discard_weights)
+            for param, part in group.items()
+        )
         yield group, next(filter(None, faults), None) or (None if is_stock or custom else hint)
         ordinary = {param: name for param, name in ordinary.items() if param not in group}
     for param, name in ordinary.items():
@@ -143,7 +152,8 @@ def _groups(
         elif isinstance(block, gluon.SymbolBlock):
             yield {param: name}, "a SymbolBlock cannot be seeded"
         else:
-            yield {param: name}, _fault(param, param in loaded) or (None if custom else hint)
+            fault = _fault(param, param in loaded, discard_weights)
+            yield {param: name}, fault or (None if custom else hint)
 
 
 def _layer_parts(layer: Block) -> dict[Parameter, str]:
@@ -155,11 +165,13 @@ def _layer_parts(layer: Block) -> dict[Parameter, str]:
     }
 
 
-def _fault(param: Parameter, needs_no_seed: bool) -> str | None:
+def _fault(param: Parameter, needs_no_seed: bool, discard_weights: bool) -> str | None:
     if np.dtype(param.dtype) != "float32":
         return f"it is {np.dtype(param.dtype)}, and seeded weights are float32"
     if parameter.is_sparse(param):
         return "it has sparse storage"
-    if param.init and not needs_no_seed and not initializers.is_computable(param.init):
-        return f"its {type(mx.init.create(param.init)).__name__} initializer cannot be seeded"
+    waiting = None if discard_weights else parameter.pending(param)
+    init = waiting.init if waiting else param.init
+    if init and not needs_no_seed and not initializers.is_computable(init):
+        return f"its {type(mx.init.create(init)).__name__} initializer cannot be seeded"
     return None

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, Callable
 
 import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks, parameter, routes
+from .._mx import blocks, hybrid, parameter, rollback, routes
 from ..codec.container import PathLike
 from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
 from ..nn.layer import TWINS, is_bias, stand_in
 from ..weight import SeededWeight, pool
 from ..weight.settings import Settings, check_budget, check_seed
+from . import carrying, pretrained
 from . import custom as own_code
-from . import pretrained
 from .budget import first_budgets, plan
 from .choice import Choice, choose, parameters_named
 
@@ -39,7 +38,9 @@ def convert(
     rename: Mapping[str, str] | Callable[[str], str] | None = None,
     allow_misfit: Iterable[str] | bool = (),
 ) -> Block:
-    """Turn a net's stock layers into seeded ones, in place, and return it. Initialize it next.
+    """Turn a net's stock layers into seeded ones, in place, and return it.
+
+    Initialize it next, unless an earlier `initialize` is still waiting for its shapes.
 
     Args:
         net: A stock net, or one layer.
@@ -97,68 +98,97 @@ def convert(
     loaded = set(blocks.first_names(net)) - fresh if has_base else set()
     discard_weights = discard_weights or has_base
     choice = choose(net, exclude, custom, discard_weights, loaded)
-    matches = {}
-    if has_base:
-        matches = pretrained.match(net, base, rename, turned, fresh, choice.parts, allow_misfit)
+    with rollback.undoing(rollback.parts(net)):
+        matches = {}
+        if has_base:
+            matches = pretrained.match(net, base, rename, turned, fresh, choice.parts, allow_misfit)
+        kept = set() if discard_weights else _biases_to_keep(choice, budget)
+        weights = _stand_ins(choice, seed)
+        for param in loaded.intersection(matches, weights):
+            weights[param].complete_shape(matches[param].shape)
+        if sample is not None:
+            _settle_shapes(net, choice.layers, weights, sample)
+        if budget and weights:
+            # What the user froze on a base needs no deltas.
+            learning = [p for p in weights if p not in loaded or p.grad_req != "null"]
+            matrices = [weights[p] for p in learning if not _is_bias(choice, p)]
+            biases = [weights[p] for p in learning if _is_bias(choice, p)]
+            fixed = [(max(bias.shape[0], 0),) * 2 for bias in biases]
+            plan(matrices, budget, first_budgets("convert", budget, matrices, fixed))
+            plan(biases, 1.0, None)
+        for param, weight in weights.items():
+            if param in kept:
+                carrying.keep_values(param, weight)
+            elif param not in loaded:
+                carrying.keep_pending(param, weight, finish=has_base)
+        firsts = {
+            p: pretrained.first_values(weights.get(p), found)
+            for p, found in matches.items()
+            if p in loaded
+        }
+        _report(net, choice.reasons)  # before the change, since a warning may be an error
 
-    # Everything that can fail comes before the net is changed.
-    weights, biases = {}, []
-    for param, (path, part) in choice.parts.items():
-        if parameter.is_initialized(param) and not discard_weights:
+        def load() -> None:
+            if has_base:
+                with rollback.undoing_writes(param for param in firsts if param not in weights):
+                    pretrained.load(net, weights, matches, firsts)
+
+        _replace(net, choice, weights, load)
+    return net
+
+
+def _biases_to_keep(choice: Choice, budget: float) -> set[Parameter]:
+    """Refuse to lose values. `initialize` fills a bias at once, even while its weight waits."""
+    waiting = {path for param, (path, _) in choice.parts.items() if parameter.pending(param)}
+    held = [param for param in choice.parts if parameter.is_initialized(param)]
+    for param in sorted(held, key=lambda param: _is_bias(choice, param)):
+        if not (budget and _is_bias(choice, param) and choice.parts[param][0] in waiting):
             raise ValueError(
                 f"convert: {param.name} already has values, and a seeded layer starts from its "
                 "seed. To train from them, pass base=True. Else convert before initializing, or "
                 "pass discard_weights=True."
             )
+    return set(held)
+
+
+def _is_bias(choice: Choice, param: Parameter) -> bool:
+    return is_bias(choice.parts[param][1]) and len(param.shape) == 1
+
+
+def _stand_ins(choice: Choice, seed: int | None) -> dict[Parameter, SeededWeight]:
+    weights = {}
+    for param, (path, part) in choice.parts.items():
         own = None if seed is None else derive_seed(derive_seed(seed, path), part)
         layer = choice.layers.get(path)
         elastic = layer is not None and own_code.seeded_class(layer.__class__).is_elastic(layer)
         weights[param] = stand_in(param, Settings(0, own, elastic=elastic))
-        biases += [weights[param]] * (is_bias(part) and len(param.shape) == 1)
-        if param in loaded and param in matches:
-            weights[param].complete_shape(matches[param].shape)
-    if sample is not None:
-        _settle_shapes(net, choice.layers, weights, sample)
-    if budget and weights:
-        # What the user froze on a base needs no deltas.
-        frozen = [weights[p] for p in weights if p in loaded and p.grad_req == "null"]
-        matrices = [weight for weight in weights.values() if weight not in biases + frozen]
-        biases = [bias for bias in biases if bias not in frozen]
-        sizes = [max(bias.shape[0], 0) for bias in biases]
-        plan(matrices, budget, first_budgets("convert", budget, matrices, list(zip(sizes, sizes))))
-        plan(biases, 1.0, None)
-
-    firsts = {
-        p: pretrained.first_values(weights.get(p), found)
-        for p, found in matches.items()
-        if p in loaded
-    }
-
-    _replace(
-        net, choice, weights, has_base and partial(pretrained.load, net, weights, matches, firsts)
-    )
-    _report(net, choice.reasons)
-    return net
+        weights[param].__dict__.update(carrying.attributes(param))
+    return weights
 
 
 @uninterrupted
-def _replace(net: Block, choice: Choice, weights: dict[Parameter, SeededWeight], load: Any) -> None:
-    for _, block in blocks.walk(net):
+def _replace(
+    net: Block, choice: Choice, weights: dict[Parameter, SeededWeight], load: Callable[[], None]
+) -> None:
+    inner = blocks.distinct(net)
+    for block in inner:
         is_own = type(block) not in TWINS and not isinstance(block, gluon.rnn.ModifierCell)
         if is_own and not weights.keys().isdisjoint(block.params.values()):
             own_code.release_weights(block)
     for layer in choice.layers.values():
         layer.__class__ = own_code.seeded_class(layer.__class__)
         layer.adopt(weights)
-    for _, block in blocks.walk(net):
+    for block in inner:
         blocks.replace_parameters(block, weights)  # a parent may hold an alias
     for param in weights:
         param.__class__ = parameter.Replaced  # so may a block outside the net
     pool.unite(weights.values())
-    blocks.deactivate(net)
+    blocks.clear_graphs(net)
+    hybrid.demote(net)
     routes.mark(net)
-    if load:
-        load()
+    rollback.forget_shapes()
+    load()
+    carrying.redirect_references(net, weights)  # last, since it cannot be undone
 
 
 def _report(net: Block, reasons: dict[Parameter, str]) -> None:
@@ -182,8 +212,10 @@ def _settle_shapes(
     inputs = sample if isinstance(sample, tuple) else (sample,)
     if not isinstance(inputs[0], mx.nd.NDArray):
         raise TypeError(f"convert: sample must be an NDArray, not {type(inputs[0]).__name__}")
+    if not all(weight.has_shape for weight in weights.values()):
+        carrying.check_patches("convert's sample=", net, weights)
     probes = {p: SeededWeight(p.name, p.shape, "zeros", Settings(0, 0)) for p in weights}
-    twin = blocks.clone(net, probes)
+    twin = blocks.clone(net, probes, {probes[p]: carrying.attributes(p) for p in probes})
     twin_blocks = dict(blocks.walk(twin))
     for path in paths:
         twin_blocks[path].__class__ = own_code.seeded_class(twin_blocks[path].__class__)

@@ -10,7 +10,7 @@ from ..nn import Buffer, VariationalDense
 from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
 from ..weight.materialize import materialize
-from . import custom
+from . import carrying, custom
 
 
 def to_dense(net: Block) -> Block:
@@ -24,8 +24,12 @@ def to_dense(net: Block) -> Block:
             raise TypeError(
                 f"to_dense: {type(block).__name__} extends VariationalDense; no stock twin"
             )
-    seeded = [p for p in net.collect_params().values() if isinstance(p, SeededWeight)]
-    twin = blocks.clone(net, {weight: _as_parameter(weight) for weight in seeded})
+    seeded = [param for param in blocks.first_names(net) if isinstance(param, SeededWeight)]
+    for weight in seeded:
+        carrying.check_plain(weight)
+    carrying.check_patches("to_dense", net, set(seeded))
+    params = {weight: _as_parameter(weight) for weight in seeded}
+    twin = blocks.clone(net, params, {params[w]: carrying.attributes(w) for w in seeded})
     for _, block in blocks.walk(twin):
         if type(block) is VariationalDense:
             for name in {"log_variance", "bias_log_variance"} & set(blocks.own_parameters(block)):

@@ -6,7 +6,7 @@ import functools
 import inspect
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Callable, ClassVar
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from mxnet import autograd, gluon, nd, symbol
 
-from .._mx import arrays, blocks, copies, parameter
+from .._mx import arrays, blocks, copies, overrides, parameter
 from ..core.matrix import fits
 from ..weight import SeededWeight, share
 from ..weight.settings import Settings, check_dtype
@@ -67,6 +67,8 @@ class SeededLayer(gluon.HybridBlock):
         cls.__init__ = __init__  # type: ignore[method-assign, assignment]
         cls.__doc__ = (cls.__doc__ or "").rstrip() + _ARGUMENTS
         cls.stock, TWINS[stock] = stock, cls
+        if hasattr(cls, "stage"):
+            cls.stage = _unless_patched(cls.stage)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -78,12 +80,12 @@ class SeededLayer(gluon.HybridBlock):
         return False
 
     def _seed_parameters(self, budget: Any, seed: Any, track: Any) -> None:
-        replacements = {}
+        replacements, borrowed = {}, blocks.borrowed(self)
         for part, param in blocks.own_parameters(self).items():
             settings = Settings.parse(self.name, part, budget, seed, track)
             if is_bias(part):
                 settings = Settings(0 if budget == 0 else 1.0, settings.seed)
-            if not blocks.is_borrowed(self, param):
+            if param not in borrowed:
                 replacements[param] = stand_in(param, settings)
             else:
                 share(param, Settings() if is_bias(part) else settings)
@@ -101,7 +103,13 @@ class SeededLayer(gluon.HybridBlock):
         # A user's subclass has none once `to_dense` has given it ordinary Parameters.
         if isinstance(x, symbol.Symbol) or not seeded:
             return super().forward(x, *args)
-        is_ours = getattr(self.hybrid_forward, "takes_weights", False)
+        # `functools.wraps` copies the mark onto a user's method, which expects arrays.
+        is_marked = getattr(self.hybrid_forward, "takes_weights", False)
+        is_packaged = overrides.author(self.hybrid_forward) == "gluon_seeded"
+        has_stock_code = is_marked or not is_packaged  # VariationalDense has none
+        if has_stock_code and self._needs_stock_code(own.values()):
+            return super().forward(x, *args)
+        is_ours = is_marked and is_packaged
         if is_ours:
             self._check_input(x, floating=False)
             if not args and seeded == len(own):
@@ -116,6 +124,12 @@ class SeededLayer(gluon.HybridBlock):
         self._count_call()
         with ctx:
             return self.hybrid_forward(nd, x, *args, **weights)
+
+    def _needs_stock_code(self, params: Iterable[gluon.Parameter]) -> bool:
+        """Whether our operators would bypass a user's patch, of the stock class or of a weight."""
+        return overrides.changes_forward(self.stock) or any(
+            "data" in vars(param) or overrides.is_foreign(type(param).data) for param in params
+        )
 
     def _count_call(self) -> None:
         """What the stock `forward` does besides calling `hybrid_forward`."""
@@ -157,6 +171,20 @@ class SeededLayer(gluon.HybridBlock):
     def _activate(self, y: nd.NDArray) -> nd.NDArray:
         y = arrays.flavoured(y)
         return y if self.act is None else self.act(y)
+
+
+def _unless_patched(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """A chain runs a layer's stage without calling the layer. A patched layer offers none."""
+
+    @functools.wraps(stage)
+    def guarded(layer: SeededLayer, *args: Any, **weights: SeededWeight) -> Any:
+        methods = type(layer).__call__, type(layer).forward, type(layer).hybrid_forward
+        is_patched = any(map(overrides.is_foreign, methods))
+        if is_patched or layer._needs_stock_code(weights.values()):
+            return None
+        return stage(layer, *args, **weights)
+
+    return guarded
 
 
 def on_weights(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -1,0 +1,174 @@
+"""A call on a seeded net that fails leaves the net as it was.
+
+Gluon's calls go through a net block by block, and stop wherever one raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Callable
+
+from mxnet import autograd
+from mxnet.gluon import Block, Parameter, ParameterDict
+
+from ..interrupts import uninterrupted
+from . import blocks, parameter
+from .parameter import Virtual
+from .patches import wraps
+
+_running = threading.local()
+# For each block that has been called, the Parameters that its next call may settle. The key is the
+# block's name scope, since a user's Block need not be hashable.
+_unsettled: weakref.WeakKeyDictionary[object, list[Parameter]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def undoing(owners: Iterable[Block | Parameter]) -> Iterator[None]:
+    """On an error, give these their classes, attributes and tables of Parameters back.
+
+    No array is copied: Gluon changes a Parameter's type, shape or context by replacing its arrays.
+    """
+    classes = [(owner, type(owner)) for owner in owners]
+    tables = [vars(owner) for owner, _ in classes]
+    for owner, _ in classes:
+        if isinstance(owner, Block):
+            tables += owner._reg_params, owner.params._params
+    contents = [dict(table) for table in tables]
+
+    @uninterrupted
+    def undo() -> None:
+        for owner, kind in classes:
+            object.__setattr__(owner, "__class__", kind)
+        for table, content in zip(tables, contents):
+            table.clear()
+            table.update(content)
+
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
+
+
+@contextlib.contextmanager
+def undoing_writes(params: Iterable[Parameter]) -> Iterator[None]:
+    """On an error, undo what was written into these ordinary Parameters' arrays."""
+    with autograd.pause():
+        saved = [(array, array.copy()) for param in params for array in param._data or ()]
+    try:
+        yield
+    except BaseException:
+        with autograd.pause():
+            for array, values in saved:
+                values.copyto(array)
+        raise
+
+
+def parts(net: Block) -> list[Block | Parameter]:
+    """All of a net's blocks and Parameters."""
+    return [*blocks.distinct(net), *blocks.parameters(net)]
+
+
+@contextlib.contextmanager
+def outermost(call: str) -> Iterator[bool]:
+    """Whether this is a user's own call, and not one that it has passed on to a child."""
+    is_inside = vars(_running).get(call, False)
+    try:
+        vars(_running)[call] = True
+        yield not is_inside
+    finally:
+        vars(_running)[call] = is_inside
+
+
+@wraps(Block)
+def cast(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any) -> None:
+    with outermost("cast") as is_first:
+        owners = parts(net) if is_first and blocks.is_seeded(net) else []
+        with undoing(owners):
+            stock(net, *args, **kwargs)
+
+
+def _all_or_nothing(
+    stock: Callable[..., None], params: ParameterDict, *args: Any, **kwargs: Any
+) -> None:
+    forget_shapes()
+    weights: list[Any] = [param for param in params.values() if isinstance(param, Virtual)]
+    with undoing(params.values() if weights else []), _restoring_last(weights):
+        stock(params, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _restoring_last(weights: Collection[Any]) -> Iterator[None]:
+    """A seeded weight that has values takes new ones in place, so it has to come last."""
+    queue: list[Callable[[], None]] = []
+
+    def enqueue(restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        queue.append(functools.partial(restore, *args, **kwargs))
+
+    try:
+        for weight in weights:
+            if weight.is_ready:
+                vars(weight)["restore"] = functools.partial(enqueue, weight.restore)
+        yield
+    finally:
+        for weight in weights:
+            vars(weight).pop("restore", None)
+    uninterrupted(lambda: [restore() for restore in queue])()
+
+
+@wraps(ParameterDict)
+def initialize(stock: Callable[..., None], params: ParameterDict, *args: Any, **named: Any) -> None:
+    _all_or_nothing(stock, params, *args, **named)
+
+
+@wraps(ParameterDict)
+def reset_ctx(stock: Callable[..., None], params: ParameterDict, *args: Any, **named: Any) -> None:
+    _all_or_nothing(stock, params, *args, **named)
+
+
+@wraps(ParameterDict)
+def setattr(stock: Callable[..., None], params: ParameterDict, name: str, value: Any) -> None:
+    """Setting `dtype` casts."""
+    is_seeded = any(isinstance(param, Virtual) for param in params.values())
+    with undoing(params.values() if is_seeded and name == "dtype" else []):
+        stock(params, name, value)
+
+
+@wraps(Block)
+def __call__(stock: Callable[..., Any], net: Block, *args: Any, **kwargs: Any) -> Any:
+    """A first call on a wrong input must not fix the shapes of the layers that it got through."""
+    if _unsettled.get(net._scope) == []:
+        return stock(net, *args, **kwargs)
+    with outermost("call") as is_first:
+        if not is_first or not (waiting := _waiting_in(net)):
+            return stock(net, *args, **kwargs)
+        with undoing(waiting):
+            try:
+                return stock(net, *args, **kwargs)
+            except BaseException:
+                blocks.clear_graphs(net)  # they hold the shapes too
+                raise
+
+
+def _waiting_in(net: Block) -> list[Parameter]:
+    """A seeded net's Parameters that wait for a first call."""
+    known = _unsettled.get(net._scope)
+    if known is None:
+        known = blocks.parameters(net) if blocks.is_seeded(net) else []
+    waiting = [p for p in known if parameter.pending(p) or not _has_shape(p)]
+    for block in [net] if waiting else blocks.distinct(net):
+        _unsettled[block._scope] = waiting
+    return waiting
+
+
+def _has_shape(param: Parameter) -> bool:
+    return param.shape is not None and all(extent > 0 for extent in param.shape)
+
+
+def forget_shapes() -> None:
+    """Some net may have Parameters that wait for a first call again."""
+    _unsettled.clear()
