@@ -6,7 +6,7 @@ import types
 import warnings
 
 import pytest
-from helpers import assert_close, assert_twins, copy_into, noise, perturb, weights
+from helpers import assert_close, assert_twins, copy_into, noise, perturb, train, weights
 
 import gluon_seeded as gs
 
@@ -186,6 +186,7 @@ def test_attributes_and_references_follow_a_parameter():
     net.groups = {"decayed": (net[0].weight, [net[1].weight])}
     net.initialize()
     gs.convert(net, 0.5, base=True)
+    train(net, gs.Trainer(net.collect_params(), "adam", recipe=gs.Recipe(4)), 4, features=5)
     dense = gs.to_dense(net)
     assert vars(dense[1].weight).keys() - vars(pair()[1].weight).keys() == {"complete_shape"}
     for each in (net, dense, gs.convert(gs.to_dense(net), 0.5, base=True)):

@@ -106,13 +106,14 @@ def _restoring_last(weights: Collection[Any]) -> Iterator[None]:
     """A seeded weight that has values takes new ones in place, so it has to come last."""
     queue: list[Callable[[], None]] = []
 
-    def enqueue(restore: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        queue.append(functools.partial(restore, *args, **kwargs))
+    def enqueue(weight: Any, *args: Any, **kwargs: Any) -> None:
+        parameter.refuse_if_showing([weight], "replace a weight's values")
+        queue.append(functools.partial(type(weight).restore, weight, *args, **kwargs))
 
     try:
         for weight in weights:
             if weight.is_ready:
-                vars(weight)["restore"] = functools.partial(enqueue, weight.restore)
+                vars(weight)["restore"] = functools.partial(enqueue, weight)
         yield
     finally:
         for weight in weights:
