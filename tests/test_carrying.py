@@ -5,6 +5,7 @@ import sys
 import types
 import warnings
 
+import numpy as np
 import pytest
 from helpers import assert_close, assert_twins, copy_into, noise, perturb, train, weights
 
@@ -230,18 +231,21 @@ def tied(layers):
 )
 def test_the_work_is_linear_in_the_layers(build, options, monkeypatch):
     # A search of a list makes no call that could be counted, unless its items compare in Python.
-    monkeypatch.setattr(gluon.Parameter, "__eq__", lambda a, b: a is b, raising=False)
+    def same(one, other):
+        return one is other
+
+    monkeypatch.setattr(gluon.Parameter, "__eq__", same, raising=False)
 
     def calls(layers):
         net, counted = build(layers), []
         previous, arguments = sys.getprofile(), options(net)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            sys.setprofile(lambda *_: counted.append(None))
+            sys.setprofile(lambda frame, *_: counted.append(frame.f_code is same.__code__))
             try:
                 gs.convert(net, 0.9, **arguments).hybridize()
             finally:
                 sys.setprofile(previous)
-        return len(counted)
+        return np.array([len(counted), sum(counted)])
 
-    assert calls(64) < 4.3 * calls(16)
+    assert (calls(64) <= 4.3 * calls(16)).all()

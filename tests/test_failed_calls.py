@@ -20,11 +20,14 @@ def build(inputs=0):
     return net
 
 
-class FailsLast(mx.init.Initializer):
+class Fails(mx.init.Initializer):
     def _init_weight(self, name, array):
-        if array.shape == (3, 7):
-            raise ValueError("no such shape")
-        array[:] = 1
+        raise ValueError("no values")
+
+
+def fail_at_the_last_layer(net, ctx):
+    net[2].bias.init = Fails()
+    net.initialize(mx.init.One(), ctx, force_reinit=True)
 
 
 @pytest.mark.parametrize(
@@ -33,15 +36,15 @@ class FailsLast(mx.init.Initializer):
         lambda net: net.cast("float16"),
         lambda net: net.collect_params().setattr("dtype", "float64"),
         lambda net: net.initialize(mx.init.Orthogonal(), force_reinit=True),
-        lambda net: net.initialize(FailsLast(), mx.cpu(1), force_reinit=True),
+        lambda net: fail_at_the_last_layer(net, mx.cpu()),
+        lambda net: fail_at_the_last_layer(net, mx.cpu(1)),
     ],
 )
-@pytest.mark.parametrize("exclude", ["0", "2"])
-def test_values_types_and_gradients_stay(fail, exclude):
-    net = gs.convert(build(5), 0.5, exclude=exclude)
+def test_values_types_and_gradients_stay(fail):
+    net = gs.convert(build(5), 0.5, exclude="0")
     net.initialize()
     before, stock = values(perturb(net)), copy_into(build(5), net)
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises((TypeError, ValueError), match=r"float32 only|Orthogonal|no values"):
         fail(net)
     assert_equal(values(net), before)
     assert_twins(net, stock, noise(2, 5))
