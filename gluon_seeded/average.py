@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mxnet import gluon
 
 from . import kernels, values
 from ._mx import blocks, parameter
+from .codec import bases, record
 from .core import Matrix, Seeded, edits
 from .interrupts import uninterrupted
 from .weight.waiting import Waiting
@@ -50,6 +52,14 @@ class Average:
         self._means: dict[gluon.Parameter, Matrix | np.ndarray] = {}
         self._is_applied = False
         self._follow()
+
+    def __getstate__(self) -> dict[str, Any]:
+        means = {param: _packed(mean, param) for param, mean in self._means.items()}
+        return {**vars(self), "_means": means, "_is_applied": False}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+        self._means = {param: _unpacked(mean, param) for param, mean in fields["_means"].items()}
 
     def update(self) -> None:
         """Move the average towards the net. A layer that has not run yet joins once it has."""
@@ -94,6 +104,21 @@ class Average:
                 )
             else:
                 undo.enter_context(parameter.showing(param, mean))
+
+
+def _packed(mean: Matrix | np.ndarray, param: gluon.Parameter) -> object:
+    """For a pickle, which names no private class. It need not name the weight's own base again."""
+    if not isinstance(mean, Matrix):
+        return mean
+    is_own = bases.tensor_of(mean) is bases.tensor_of(param.slice.matrix)
+    return {"record": record.encode(mean), "base": None if is_own else bases.reference(mean)}
+
+
+def _unpacked(mean: Any, param: gluon.Parameter) -> Matrix | np.ndarray:
+    if not isinstance(mean, dict):
+        return mean
+    find = param.base_finder() if mean["base"] is None else bases.follow(mean["base"])
+    return record.decode(mean["record"], find)
 
 
 def _is_unrelated(mean: Matrix | np.ndarray, param: gluon.Parameter) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ._mx import arrays, network
 from .codec import record
 from .kernels import spans
 from .weight import SeededWeight
+from .weight.allowance import Allowance
 
 # Servers share one key space among all of a process's trainers, and with the user's own keys.
 _keys = itertools.count(1 << 20)
@@ -142,12 +144,17 @@ class Cluster:
     def adopt_weight(self, weight: SeededWeight) -> None:
         """Take the first worker's values, or its seed if the shape is not known yet."""
         if weight.is_ready:
-            message = record.encode(weight.slice.read())
+            # A Recipe goes by these notes, so workers that differed in them would drift apart.
+            notes = json.dumps([weight.full_scale, *weight.allowance]).encode()
+            message = notes + b"\n" + record.encode(weight.slice.read())
         else:
             message = (weight.seed or 0).to_bytes(8, "little")
         message = self.broadcast(message)
         if len(message) > 8:
-            weight.restore(record.decode(message, weight.base_finder()))
+            notes, _, values = message.partition(b"\n")
+            weight.restore(record.decode(values, weight.base_finder()))
+            weight.full_scale, *allowance = json.loads(notes)
+            weight.allowance = Allowance(*allowance)
         else:
             weight.seed = int.from_bytes(message, "little")
 

@@ -8,9 +8,13 @@ from numbers import Real
 
 import numpy as np
 
+from .core import Matrix, Seeded
 from .selection.rule import check_steps
+from .selection.scout import last_step
 
 _ANNEALED, _SOFTENED, _FADED, _SHRUNK = 0.3, 0.5, 0.2, 0.6  # shares of the run
+SOFT = 0.25
+"""The share of the seeded values that softening leaves."""
 
 
 @dataclass(frozen=True, init=False)
@@ -109,10 +113,36 @@ def base_gain(recipe: Recipe, step: int) -> float:
         return 1.0
     length = recipe.total_steps * (_FADED if recipe.fade else _SOFTENED)
     progress = min(1, math.floor(100 * step / length) / 100)
-    return 1 - progress * (1 if recipe.fade else 0.75)
+    return 1 - progress * (1 if recipe.fade else 1 - SOFT)
+
+
+def share_left(w: Matrix, full_scale: float | None) -> float | None:
+    """The stair of `base_gain` on which a weight's seeded values stand, if they stand on one.
+
+    If they do not, no Recipe has made them from values of `full_scale`.
+    """
+    if not isinstance(w.base, Seeded) or not full_scale:
+        return None
+    share = w.base.scale / full_scale
+    # In 400ths, a stair of softening is 3 high, and one of fading 4.
+    fall = round(400 * (1 - share)) if 0 <= share < 2 else -1
+    is_stair = fall >= 0 and (fall % 4 == 0 or (fall % 3 == 0 and fall <= 300))
+    stair = 1 - fall / 400
+    return stair if is_stair and math.isclose(share, stair, rel_tol=1e-5) else None
 
 
 def surplus(recipe: Recipe, step: int) -> float:
-    """The share of the headroom that is left after a step."""
+    """The share of the headroom that is left after a step. It falls just before each selection."""
     assert recipe.total_steps is not None
-    return max(0, 1 - step / (_SHRUNK * recipe.total_steps)) ** 3
+    length = _SHRUNK * recipe.total_steps
+    return 0 if step >= length else (1 - max(0, last_step(step + 1) - 1) / length) ** 3
+
+
+def likely_surplus(recipe: Recipe, left: float | None) -> float:
+    """The most headroom, as a multiple of the budget, that a file is taken to hold.
+
+    `left` is the share of its seeded values, which shows how far the run that wrote it had come.
+    """
+    if left == SOFT and not recipe.fade:  # past the middle; the last fall may lag by a fifth
+        return (recipe.headroom - 1) * (1 - 0.8 * _SOFTENED / _SHRUNK) ** 3
+    return recipe.headroom - 1 if left in (None, 0, 1) else math.inf

@@ -14,7 +14,7 @@ from ._mx import blocks, graph, parameter, statistics
 from .core import Matrix
 from .core.matrix import fits
 from .interrupts import uninterrupted
-from .weight import SeededWeight
+from .weight import SeededWeight, allowance
 from .weight.waiting import Waiting
 
 Value = Union[Matrix, np.ndarray, Waiting]
@@ -68,6 +68,7 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
         else:
             parameter.load_array(param, value, where)
     statistics.note_load(values)
+    allowance.recount(param for param in values if isinstance(param, SeededWeight))
 
 
 def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
@@ -99,7 +100,20 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
             values[param] = checked(param, value_of(theirs[name]), "the source")
         except ValueError as error:
             raise ValueError(f"copy_weights: '{name}': {error}") from None
+    _copy(origins, values)
+
+
+@uninterrupted
+def _copy(
+    origins: Mapping[gluon.Parameter, gluon.Parameter], values: Mapping[gluon.Parameter, Value]
+) -> None:
+    weights = {p: o for p, o in origins.items() if isinstance(o, SeededWeight) and o.is_ready}
+    # Taken first, since the two nets may share weights.
+    known = {p: (origin.allowance_of_copy(), origin.full_scale) for p, origin in weights.items()}
     for param, origin in origins.items():
         notes = {k: v for k, v in vars(origin).items() if k in ("base_name", "base_values")}
         vars(param).update(notes)
-    commit(values, next((param.list_ctx() for param in theirs.values()), None))
+    commit(values, next((origin.list_ctx() for origin in origins.values()), None))
+    for param, (own, full_scale) in known.items():
+        param.allowance, param.full_scale = own, full_scale
+    allowance.recount(known)

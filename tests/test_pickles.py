@@ -6,13 +6,14 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_values, mlp, train
+from helpers import assert_close, assert_same_values, backward, mlp, train
 from numpy.testing import assert_array_equal
 from test_checkpoint import FIXTURES, build, digest
 
 import gluon_seeded as gs
+from gluon_seeded import _legacy
 
-from mxnet import nd
+from mxnet import gluon, nd
 
 
 @pytest.fixture
@@ -68,3 +69,74 @@ def test_new_pickles_hold_records(old):
     assert names_in(net) == {"Dense", "SeededWeight"}
     assert pickle.dumps(net).count(b"GSWT") == 10
     assert names_in(gs.to_dense(net)) == names_in(gs.to_dense(old["others"])) == set()
+
+
+def in_mid_recipe():
+    net = gluon.nn.Sequential()
+    net.add(
+        gluon.nn.Dense(30, in_units=20),
+        gluon.nn.BatchNorm(in_channels=30),
+        gluon.nn.Dense(4, in_units=30),
+    )
+    gs.convert(net, 0.2, 1).initialize()
+    extra = nd.zeros(2)
+    extra.attach_grad()
+    params = [*net.collect_params().values(), extra]
+    trainer = gs.Trainer(params, "adam", {"wd": 0.01}, recipe=gs.Recipe(20, headroom=2))
+    trainer.selection.state = {"no JSON": np.arange(2)}
+    return net, trainer, gs.Average(net, 0.5)
+
+
+def go_on(net, trainer, average, steps):
+    for param in net[1].params.values():
+        param._init_grad()  # stock Parameters lose their gradients in any pickle
+    for step in steps:
+        backward(net, step)
+        trainer.step(16, ignore_stale_grad=True)
+        average.update()
+    return net, trainer, average
+
+
+@pytest.mark.parametrize("stop", [0, 7, 9])
+def test_a_run_is_pickled_without_private_classes_and_goes_on_exactly(stop):
+    run = go_on(*in_mid_recipe(), range(stop))
+    assert names_in(run) == {"Dense", "SeededWeight", "Trainer", "Recipe", "Average"}
+    twin = go_on(*pickle.loads(pickle.dumps(run)), range(stop, 14))
+    assert_same_values(twin[0], go_on(*run, range(stop, 14))[0])
+    with run[2].applied(), twin[2].applied():
+        assert_same_values(twin[0], run[0])
+
+
+def test_a_copied_average_stays_on_its_nets_base():
+    net = gs.convert(mlp(gluon.nn), 0.2, base=True)
+    average = gs.Average(net, 0.5)
+    train(net, gs.Trainer(net.collect_params(), "adam"), 1)
+    twin, its_average = pickle.loads(pickle.dumps((net, average)))
+    average.update(), its_average.update()
+    with average.applied(), its_average.applied():
+        assert_same_values(twin, net)
+
+
+def test_a_parameter_that_refers_to_its_trainer():
+    table, layer = gluon.Parameter("table", shape=(4, 2), stype="row_sparse"), mlp()[0]
+    table.initialize()
+    trainer, ids = gs.Trainer([table, layer.weight], "sgd"), nd.arange(4)
+    rows = table.row_sparse_data(ids).asnumpy()
+    twin, its_trainer = copy.deepcopy((table, trainer))
+    assert twin._trainer is its_trainer
+    assert_array_equal(twin.row_sparse_data(ids).asnumpy(), rows)
+
+
+@pytest.mark.parametrize("name", ["v1.pickle", "v3-mid-recipe.pickle", "v3-mid-fade.pickle"])
+def test_old_trainers_need_none_of_todays_private_classes(name, tmp_path):
+    class WithoutThem(pickle.Unpickler):
+        def find_class(self, module, name):
+            stand_ins = _legacy.NAMES.get(module.removeprefix("gluon_seeded."), {})
+            is_private = module.startswith(("gluon_seeded.trainer", "gluon_seeded.selection"))
+            return stand_ins[name] if is_private or stand_ins else super().find_class(module, name)
+
+    data, saved = (FIXTURES / name).read_bytes(), []
+    for old in (pickle.loads(data), WithoutThem(io.BytesIO(data)).load()):
+        gs.save_checkpoint(tmp_path / "f", old["net"], old["trainer"])
+        saved.append((tmp_path / "f").read_bytes())
+    assert saved[0] == saved[1]

@@ -28,6 +28,9 @@ class TrainerBase(gluon.Trainer):
             if getattr(param, "_stype", "default") != "default":
                 param._set_trainer(self)
 
+    def _set_params(self, params: list[Any]) -> None:
+        self._params = params
+
     # A Parameter of sparse storage keeps only the rows last asked for, and its trainer all rows.
     _kv_initialized = _update_on_kvstore = True
     _params_to_init = ()

@@ -18,6 +18,7 @@ from ..interrupts import uninterrupted
 from ..selection.regrow import table_worth
 from ..selection.start import split_budget
 from ..weight import SeededWeight
+from ..weight.allowance import Allowance
 from ..weight.settings import check_budget
 
 
@@ -53,7 +54,12 @@ def plan(weights: Sequence[SeededWeight], budget: float, counts: list[int] | Non
     """Have weights start with these counts, or failing that, each with a share for itself."""
     for number, weight in enumerate(weights):
         own = budget if counts is None else counts[number]
-        weight.settings = replace(weight.settings, budget=own, spare_small=counts is None)
+        weight.settings = replace(
+            weight.settings,
+            budget=own,
+            spare_small=counts is None,
+            is_share=isinstance(budget, float),
+        )
 
 
 @uninterrupted
@@ -62,7 +68,8 @@ def set_budget(net: Block, budget: float) -> None:
 
     `budget` is a share or a count of all seeded values, biases included, as in `convert`. Growing
     adds entries whose delta is zero, so the outputs stay as they are. Shrinking drops the smallest
-    deltas. Biases, pinned weights and layers frozen by `budget=0` keep what they have.
+    deltas. Biases, pinned weights and layers frozen by `budget=0` keep what they have. A Recipe's
+    headroom is added to the new budget at the next step.
 
     >>> import gluon_seeded as gs
     >>> net = gs.nn.Dense(100, in_units=500, budget=1000)
@@ -104,6 +111,7 @@ def set_budget(net: Block, budget: float) -> None:
     plan(vectors, 1.0, None)
     for weight, matrix in changed.items():
         weight.restore(matrix)
+        weight.allowance = Allowance(len(matrix.delta), 0, True, weight.allowance.first_new_row)
 
 
 def _resized(weights: list[SeededWeight], total: int) -> list[Matrix]:

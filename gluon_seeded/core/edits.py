@@ -38,6 +38,39 @@ def grown(w: Matrix, count: int, start: int = 0) -> Matrix:
     return at_positions(w, np.sort(np.concatenate([tracked, new])))
 
 
+def grown_in_rows(w: Matrix, count: int, first: int) -> Matrix:
+    """`grown` in the rows from `first` on. Each of those gets an entry, if there are enough."""
+    if len(w.delta) < count < w.size and w.rows - first <= count:
+        rng = np.random.default_rng(derive_seed(w.base.seed, f"rows from {first}"))
+        rows = rng.permutation(_empty_rows(w, first))[: count - len(w.delta)]
+        places = rows * w.cols + rng.integers(w.cols, size=len(rows))
+        w = at_positions(w, np.union1d(w.indices, places))
+    return grown(w, count, first * w.cols) if count > len(w.delta) else w
+
+
+def _empty_rows(w: Matrix, first: int) -> np.ndarray:
+    return np.setdiff1d(np.arange(first, w.rows), w.indices // w.cols)
+
+
+def shortfall(w: Matrix, first: int) -> int:
+    """How many entries the rows from `first` on lack to be tracked as densely as all are.
+
+    Each should also have one, as long as that leaves half of the entries to the other rows.
+    """
+    count, rows = len(w.delta), max(0, w.rows - first)
+    wanted = max(count * rows // w.rows, min(rows, count // 2))
+    return max(0, wanted - int(np.count_nonzero(w.indices >= first * w.cols)))
+
+
+def moved_to_rows(w: Matrix, first: int, worth: np.ndarray) -> Matrix:
+    """Make up the `shortfall` with the earlier rows' entries of least worth. Infinity is spared."""
+    free = np.flatnonzero((w.indices < first * w.cols) & (worth < np.inf))
+    # Equal ones, as before any training, go evenly from all rows.
+    order = np.lexsort((np.random.default_rng(0).random(len(free)), worth[free]))
+    rest = np.delete(w.indices, free[order[: shortfall(w, first)]])
+    return grown_in_rows(at_positions(w, rest), len(w.delta), first)
+
+
 def without_least(
     matrices: Sequence[Matrix], worths: Sequence[np.ndarray], count: int
 ) -> list[Matrix]:

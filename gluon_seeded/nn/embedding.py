@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +14,9 @@ from .._mx import arrays, layers, parameter
 from ..core import MAX_ARRAY, Matrix, edits
 from ..core.matrix import shape_problem
 from ..interrupts import uninterrupted
+from ..selection.start import Pins
 from ..weight import SeededWeight
+from ..weight.allowance import Allowance
 from .layer import SeededLayer, on_weights, users_of
 
 
@@ -45,7 +48,8 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
         """Grow the vocabulary to `rows`. The old rows keep their values, bit for bit.
 
         New rows start from seeded values. A budget that is a share grows with the table, and a
-        count stays. A Dense layer that is tied to the table grows with it, and so does its bias.
+        count stays, and training moves some of it to the new rows. A Dense layer that is tied to
+        the table grows with it, and so does its bias.
         """
         old = self.weight.shape[0]
         if isinstance(rows, bool) or not isinstance(rows, Integral) or rows < old:
@@ -62,10 +66,7 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
         parameter.refuse_if_showing(weights, "resize a table")
         grown = {weight: _with_rows(weight, int(rows)) for weight in weights}
         for weight, matrix in grown.items():
-            if matrix is None:
-                parameter.set_shape(weight, (int(rows), *weight.shape[1:]))
-            else:
-                weight.restore(matrix)
+            _set_rows(weight, int(rows), matrix)
         for layer in sharers:
             layers.set_rows(layer, int(rows))
 
@@ -84,14 +85,54 @@ class Embedding(SeededLayer, gluon.nn.Embedding):
 
 
 def _with_rows(weight: SeededWeight, rows: int) -> Matrix | None:
-    shape, settings = (rows, *weight.shape[1:]), weight.settings
+    shape = (rows, *weight.shape[1:])
     if problem := shape_problem(shape):
         raise ValueError(f"{weight.name}: the shape {shape} {problem}")
     if not weight.is_ready:
         return None
     w = weight.slice.read()
-    is_share = not isinstance(settings.budget, int) and not w.pinned
-    count = round(len(w.delta) * rows / w.rows) if is_share or w.positions is None else len(w.delta)
+    count = round(len(w.delta) * rows / w.rows) if _grows(weight) else len(w.delta)
     if count > MAX_ARRAY:
         raise ValueError(f"{weight.name}: a budget of {count} values is past the limit of 2^31 - 1")
-    return edits.grown(edits.with_rows(w, rows), count, start=w.size)
+    taller = edits.grown_in_rows(edits.with_rows(w, rows), count, w.rows)
+    if w.pinned:
+        return _with_pins(taller, weight.settings.track, w.size)
+    if taller.positions is None:
+        return taller
+    # Only entries that hold nothing can move without changing the old rows.
+    return edits.moved_to_rows(taller, w.rows, np.where(taller.delta == 0, 0, np.inf))
+
+
+def _with_pins(w: Matrix, track: Pins | None, start: int) -> Matrix:
+    """Also track what the user's index selects in the new rows."""
+    try:
+        pins = w.indices if track is None else track.positions(w.shape).astype(np.int64)
+    except ValueError:  # a mask of the old shape
+        return w
+    return edits.at_positions(w, np.union1d(w.indices, pins[pins >= start]))
+
+
+def _grows(weight: SeededWeight) -> bool:
+    """Whether its budget is in proportion to its size."""
+    is_share = weight.settings.is_share or not isinstance(weight.settings.budget, int)
+    if not weight.is_ready:
+        return is_share
+    w = weight.slice.matrix
+    is_full = w.positions is None and not weight.allowance.surplus
+    return is_full or (is_share and not w.pinned)
+
+
+def _set_rows(weight: SeededWeight, rows: int, matrix: Matrix | None) -> None:
+    old, before, settings = weight.shape[0], weight.allowance, weight.settings
+    factor = rows / old if _grows(weight) else 1
+    if settings.is_share and isinstance(settings.budget, int):
+        weight.settings = replace(settings, budget=round(settings.budget * rows / old))
+    if matrix is None:
+        parameter.set_shape(weight, (rows, *weight.shape[1:]))
+        return
+    weight.restore(matrix)
+    if not matrix.pinned:
+        has_surplus = before.surplus or not before.is_certain
+        budget = round(before.budget * factor) if has_surplus else len(matrix.delta)
+        first = before.first_new_row or (old if edits.shortfall(matrix, old) else None)
+        weight.allowance = Allowance(budget, len(matrix.delta) - budget, before.is_certain, first)

@@ -22,6 +22,12 @@ def next_step(step: int) -> int:
     return _STEPS[bisect.bisect(_STEPS, step)]
 
 
+def last_step(step: int) -> int:
+    """The latest selecting step up to this one, or 0."""
+    later = bisect.bisect_left(_STEPS, next_step(step))
+    return _STEPS[later - 1] if later else 0
+
+
 @dataclass
 class Scout(Regrow):
     """`Regrow`, but a position is watched for an interval, and grows if its gradient is steady."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,12 @@ import numpy as np
 from mxnet.optimizer import Optimizer
 
 from .. import recipe as formulas
-from ..core import MAX_ARRAY, Seeded, edits
+from ..core import Seeded, edits
 from ..kernels.paging import is_paged
 from ..recipe import Recipe
-from ..selection.scout import Scout, next_step
-from ..selection.start import split_budget
 from ..weight import SeededWeight
-from . import optimizers
+from . import headroom, optimizers
 from .arena import Arena, Member
-from .reselect import describe, pools
 
 
 class _Shown:
@@ -46,13 +44,11 @@ def _is_vector(param: Any) -> bool:
 
 @dataclass
 class Adaptation:
-    """A recipe, and what it must remember. Weights are known by their optimizer's indices."""
+    """A recipe, and what it must remember."""
 
     recipe: Recipe
     peak_rate: float = 0.0
     """The highest rate so far, so that the boost does not undo the user's own decay."""
-    loans: dict[int, list[int]] = field(default_factory=dict)
-    """The entries that headroom gave each weight, and how many of those are still to go."""
 
     @contextlib.contextmanager
     def rates(self, optimizer: Optimizer, step: int) -> Iterator[None]:
@@ -99,48 +95,31 @@ class Adaptation:
         w = member.weight.slice.matrix
         return formulas.boost(self.recipe, step, stride, len(w.delta), w.rows, w.size, is_paged(w))
 
-    def after_step(self, step: int, arena: Arena) -> None:
-        """Soften the seeded values, and lend or recall headroom, which outdates the arena."""
-        members = [m for m in arena.members.values() if m.weight.slice.learns and m.weight.lr_mult]
-        before, after = (formulas.base_gain(self.recipe, t) for t in (step - 1, step))
-        for weight in (m.weight for m in members if after < before):
-            w = weight.slice.matrix
-            is_generated = isinstance(w.base, Seeded) and w.base.level is None
-            if w.positions is not None and is_generated:
-                weight.slice.assign(edits.with_scaled_base(w, after / before))
-        if self.recipe.headroom > 1 and step == 1:
-            self._lend(members)
-        if any(left for _, left in self.loans.values()):
-            ending = not formulas.surplus(self.recipe, step)
-            if ending or next_step(step) == step + 1:
-                self._recall(formulas.surplus(self.recipe, step), arena, {m.index for m in members})
+    def after_step(self, step: int, arena: Arena, weights: Sequence[SeededWeight]) -> None:
+        """Bring the trainer's weights to where the schedules are now, whatever they last held."""
+        if self.recipe.total_steps is None:
+            return
+        weights = [weight for weight in weights if weight.is_ready]
+        learning = arena.learning()
+        headroom.settle_loads(self.recipe, step, weights)
+        before, share = (formulas.base_gain(self.recipe, t) for t in (step - 1, step))
+        for weight in learning if share < 1 else []:
+            self._soften(weight, before, share)
+        headroom.adjust(self.recipe, step, arena, weights, learning)
 
-    def _lend(self, members: list[Member]) -> None:
-        movable = [member for member in members if member.weight.slice.movable]
-        for pool in pools(movable, per_layer=False):
-            matrices = [member.weight.slice.matrix for member in pool]
-            held = [len(w.delta) for w in matrices]
-            total = min(
-                int(sum(held) * self.recipe.headroom), sum(w.size for w in matrices), MAX_ARRAY
-            )
-            counts = split_budget(total, [w.shape for w in matrices], held)
-            for member, w, count in zip(pool, matrices, counts):
-                member.weight.slice.assign(edits.grown(w, count))
-                self.loans[member.index] = [count - len(w.delta)] * 2
-
-    def _recall(self, share: float, arena: Arena, learning: set[int]) -> None:
-        """A frozen weight keeps its loan until it learns again."""
-        arena = arena.refreshed()
-        debtors = [
-            member
-            for member in arena.members.values()
-            if member.index in learning & set(self.loans)
-        ]
-        for pool in pools(debtors, per_layer=False):
-            due = 0
-            for loan in (self.loans[member.index] for member in pool):
-                due, loan[1] = due + loan[1] - int(loan[0] * share), int(loan[0] * share)
-            worths = [Scout().worth(describe(arena, member)) for member in pool]
-            matrices = [member.weight.slice.matrix for member in pool]
-            for member, w in zip(pool, edits.without_least(matrices, worths, due)):
-                member.weight.slice.assign(w)
+    def _soften(self, weight: SeededWeight, before: float, share: float) -> None:
+        """Leave at most this share of the seeded values. They never grow back."""
+        w = weight.slice.matrix
+        # A weight that only headroom has filled will be sparse again.
+        is_sparse = w.positions is not None or weight.allowance.surplus > 0
+        if not (is_sparse and isinstance(w.base, Seeded) and w.base.level is None):
+            return
+        left = formulas.share_left(w, weight.full_scale)
+        if left is None:
+            # Trained values of unknown origin may be soft already, and twice would ruin them.
+            left = 1 if self.recipe.fade else formulas.SOFT
+            weight.full_scale = w.base.scale / left
+        # A stair has two formulas, softening's and fading's, which round differently.
+        left = next((own for own in (before, share) if math.isclose(left, own)), left)
+        if share < left:
+            weight.slice.assign(edits.with_scaled_base(w, share / left))

@@ -99,10 +99,9 @@ class Arena:
     def histories(self) -> dict[SeededWeight, History]:
         return {weight: self.history(member) for weight, member in self.members.items()}
 
-    def refreshed(self) -> Arena:
-        """This arena, or a new one if some weight's entries have changed."""
-        indices = {weight: member.index for weight, member in self.members.items()}
-        return self if self.is_current() else Arena(indices, self._optimizer, self.histories())
+    def learning(self) -> list[SeededWeight]:
+        """The weights that are not frozen."""
+        return [weight for weight in self.members if weight.slice.learns and weight.lr_mult]
 
     def note_gradient(self, member: Member, scale: float) -> None:
         squares = self._record("squares")[member.span]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import zlib
 from collections.abc import Mapping
 from typing import Any, Callable
 
@@ -18,8 +17,8 @@ from ..codec.container import Arrays
 from ..codec.errors import require
 from ..core import Matrix
 from ..interrupts import uninterrupted
-from . import attributes, evidence, optimizers
-from .arena import History
+from . import attributes, optimizers, progress
+from .progress import Progress
 from .slots import SeededSlot, Slot
 from .state import State
 
@@ -32,23 +31,13 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
         state.build_arena(state.histories())
     optimizer, histories = state.optimizer, state.histories()
     items = []
-    for slot in _saved_slots(state):
+    for slot in saved_slots(state):
         item: dict[str, Any] = {
             "seeded": isinstance(slot, SeededSlot),
             "updates": private.update_counts(optimizer).get(slot.index),
         }
-        if slot.param in histories:
-            positions, ages, leaves, decayed, squares = histories[slot.param]
-            item["positions"] = _fingerprint(positions)
-            item["ages"] = stored.add(ages)
-            item["state"] = [stored.add(leaf) for leaf in leaves]
-            item["decayed"] = None if decayed is None else stored.add(decayed)
-            if squares is not None:
-                item["squares"] = stored.add(squares)
-            if slot.index in state.evidence:
-                item["evidence"] = list(map(stored.add, state.evidence[slot.index].arrays()))
-            if state.adaptation and slot.index in state.adaptation.loans:
-                item["loan"] = state.adaptation.loans[slot.index]
+        if isinstance(slot, SeededSlot):
+            item.update(progress.describe(state, slot, histories.get(slot.param), stored))
         elif slot.index in state.ordinary:
             leaves = optimizers.leaves(state.ordinary[slot.index])
             if not all(isinstance(leaf, nd.NDArray) for leaf in leaves):
@@ -89,7 +78,7 @@ def prepare(
     """
     parameter.refuse_if_showing((slot.param for slot in state.slots), "load a trainer")
     require(saved is not None, "it holds no trainer state")
-    optimizer, slots, items = state.optimizer, _saved_slots(state), saved["entries"]
+    optimizer, slots, items = state.optimizer, saved_slots(state), saved["entries"]
     changes = attributes.changes("optimizer", optimizer, saved["optimizer"], private.NOT_STATE)
     changes += attributes.changes("scheduler", optimizer.lr_scheduler, saved["scheduler"])
     require(
@@ -113,40 +102,18 @@ def prepare(
     # The saved settings decide the state's structure: SGD has one only with momentum.
     probe = object.__new__(type(optimizer))
     vars(probe).update(vars(optimizer), **changes[0][1])
-    histories, ordinary, gathered, loans = {}, {}, {}, {}
-    peak_rate = float(saved.get("recipe", {}).get("peak_rate", 0))
+    found, ordinary = Progress.read(saved, slots, stored, incoming, same_rule), {}
     for slot, item in zip(slots, items):
-        if "state" not in item:
-            continue
-        values = incoming.get(slot.param)
-        require(
-            isinstance(values, (Matrix, np.ndarray)) or slot.is_ready,
-            f"load {slot.name}'s values first",
-        )
-        leaves = [stored.get(number) for number in item["state"]]
-        if isinstance(slot, SeededSlot):
-            w = values if isinstance(values, Matrix) else slot.param.slice.matrix
-            if item["seeded"]:
-                histories[slot.param] = _history(
-                    slot, item, leaves, stored, w.positions, len(w.delta)
-                )
-            else:
-                require(w.positions is None, f"load {slot.name}'s values first")
-                leaves = [leaf.reshape(-1) for leaf in leaves]
-                ages = np.full(w.size, min(item["updates"] or 0, 2**16 - 1), np.uint16)
-                histories[slot.param] = History(None, ages, leaves, None)
-            if "evidence" in item and same_rule:
-                gathered[slot.index] = evidence.restored(w, list(map(stored.get, item["evidence"])))
-            if "loan" in item:
-                lent, left = loans[slot.index] = item["loan"]
-                require(
-                    type(lent) is type(left) is int and 0 <= left <= lent, "its headroom is invalid"
-                )
-            shape, dtype = w.delta.shape, w.delta.dtype
-        else:
+        if slot.param in found.histories:
+            history = found.histories[slot.param]
+            _check_state(probe, slot, history.state, history.ages.shape, np.float32)
+        elif "state" in item:
+            values = incoming.get(slot.param)
+            is_given = isinstance(values, np.ndarray)
+            require(is_given or slot.is_ready, f"load {slot.name}'s values first")
             array = values if isinstance(values, np.ndarray) else slot.data()[0]
-            ordinary[slot], shape, dtype = leaves, array.shape, array.dtype
-        _check_state(probe, slot, leaves, shape, dtype)
+            ordinary[slot] = [stored.get(number) for number in item["state"]]
+            _check_state(probe, slot, ordinary[slot], array.shape, array.dtype)
     _warn_of_other_settings(state, saved)
 
     @uninterrupted
@@ -158,16 +125,11 @@ def prepare(
         private.update_counts(optimizer).update(counts)
         if same_rule:
             state.rule.state = rule_state
-        state.steps, state.evidence = steps, gathered
-        if state.adaptation:
-            state.adaptation.peak_rate = peak_rate
-            state.adaptation.loans = loans if state.adaptation.recipe.total_steps else {}
         state.ordinary.clear()
         for slot, leaves in ordinary.items():
             for leaf, array in zip(optimizers.leaves(state.ordinary_state(slot)), leaves):
                 arrays.like(leaf, array).copyto(leaf)
-        state.build_arena(histories)
-        state.announce()
+        found.give_to(state)
 
     return restore
 
@@ -199,7 +161,7 @@ def _warn_of_other_settings(state: State, saved: dict[str, Any]) -> None:
         )
 
 
-def _saved_slots(state: State) -> list[Slot]:
+def saved_slots(state: State) -> list[Slot]:
     return [slot for slot in state.slots if not isinstance(slot.param, gluon.Constant)]
 
 
@@ -211,34 +173,6 @@ def _is_for(item: dict[str, Any], slot: Slot) -> bool:
 
 def _has_deltas(values: object) -> bool:
     return isinstance(values, Matrix) and len(values.delta) > 0
-
-
-def _fingerprint(positions: np.ndarray | None) -> int | None:
-    return None if positions is None else zlib.crc32(positions.data)
-
-
-def _history(
-    slot: Slot,
-    item: dict[str, Any],
-    state: list[np.ndarray],
-    stored: Arrays,
-    positions: np.ndarray | None,
-    count: int,
-) -> History:
-    ages = stored.get(item["ages"])
-    require(
-        item["positions"] == _fingerprint(positions) and ages.shape == (count,),
-        f"it was saved when {slot.name} tracked other positions; load the parameters that were "
-        "saved with it first",
-    )
-    decayed = None if item["decayed"] is None else stored.get(item["decayed"])
-    require(ages.dtype == np.uint16, f"the ages of {slot.name} are invalid")
-    require(decayed is None or decayed.shape == ages.shape, f"the decay of {slot.name} is invalid")
-    squares = stored.get(item["squares"]) if "squares" in item else None
-    require(
-        squares is None or squares.shape == ages.shape, f"the gradients of {slot.name} are invalid"
-    )
-    return History(positions, ages, state, decayed, squares)
 
 
 def _check_state(

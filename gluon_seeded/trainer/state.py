@@ -9,7 +9,6 @@ from typing import Any
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
-from .._mx import parameter
 from ..selection import Selection
 from ..weight import SeededWeight
 from .adapting import Adaptation
@@ -36,14 +35,6 @@ class State:
     """What the next selection will know of each weight's untracked positions, by index."""
     statistics: list[Parameter] = field(default_factory=list)
     """The running statistics that a refused step must put back."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        parameter.refuse_if_showing((slot.param for slot in self.slots), "save a trainer")
-        return vars(self)
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update({"statistics": [], **fields})
-        self.attach()
 
     @property
     def seeded(self) -> list[SeededSlot]:

@@ -17,11 +17,14 @@ from ..recipe import Recipe
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout
-from ..weight import SeededWeight, pool
-from . import optimizers, saving, update
+from ..weight import SeededWeight, allowance, pool
+from . import optimizers, pickling, saving, update
 from .adapting import Adaptation
 from .slots import SeededSlot, Slot, collect
 from .state import State
+
+_REBUILT = "_state", "_params", "_due", "_unsynchronized", "_verified"
+"""The attributes that a pickle leaves out."""
 
 
 class Trainer(TrainerBase):
@@ -88,7 +91,7 @@ class Trainer(TrainerBase):
             delta_decay = 0.03 if recipe and not optimizers.follows_gradient(optimizer) else 0.0
         self._state = state = State(slots, optimizer, rule, clip_global_norm, delta_decay)
         state.adaptation = None if recipe is None else Adaptation(recipe)
-        super().__init__([s.param for s in sorted(state.slots, key=lambda s: s.index)], optimizer)
+        super().__init__(_by_index(state.slots), optimizer)
         if compression_params:
             raise ValueError("compression_params is not supported: slices are already small")
         if update_on_kvstore:
@@ -111,11 +114,19 @@ class Trainer(TrainerBase):
                 stacklevel=2,
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._cluster is not None:
+            raise TypeError("A trainer that spans machines cannot be copied; save a checkpoint")
+        fields = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return {**fields, "_packed": pickling.pack(self._state)}
+
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        # An older pickle's entries are of a class that knows how to upgrade it.
-        self.__dict__.update(
-            fields["_entries"][0].upgrade(fields) if "_entries" in fields else fields
-        )
+        for upgrade in pickling.upgrades:
+            fields = upgrade(fields)
+        self.__dict__.update({k: v for k, v in fields.items() if k not in (*_REBUILT, "_packed")})
+        self._state, self._unsynchronized = pickling.unpack(fields["_packed"]), []
+        self._set_params(_by_index(self._state.slots))
+        statistics.keep(param for param in self._state.statistics if vars(param))
 
     @property
     def selection(self) -> Selection:
@@ -204,6 +215,10 @@ def state_of(trainer: Trainer) -> State:
     return trainer._state
 
 
+def _by_index(slots: list[Slot]) -> list[Any]:
+    return [slot.param for slot in sorted(slots, key=lambda slot: slot.index)]
+
+
 def _check_settings(state: State, timeout: float) -> None:
     if state.seeded:
         optimizers.check_supported(state.optimizer)
@@ -216,8 +231,13 @@ def _check_settings(state: State, timeout: float) -> None:
 
 
 def _close_pools(state: State) -> None:
+    """Dense values may have taken entries that no other weight has given up."""
+    # Under headroom those are part of the surplus, and go in their time.
+    has_headroom = state.adaptation is not None and state.adaptation.recipe.headroom > 1
     for peers, slot in {slot.param.peers: slot for slot in state.seeded}.items():
-        if grown := peers.close():
+        if (grown := peers.close()) and not has_headroom:
+            for members in allowance.pools(s.param for s in state.seeded if s.param.peers is peers):
+                allowance.set_surplus(members, 0)
             warnings.warn(
                 f"The dense values given to the pool of {slot.name} have raised its budget by "
                 f"{grown:,}. gs.set_budget can lower it.",

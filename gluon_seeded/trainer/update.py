@@ -15,7 +15,7 @@ from .. import kernels
 from .._mx import statistics
 from .._mx import trainer as private
 from ..distributed import Cluster
-from . import optimizers
+from . import new_rows, optimizers
 from .arena import Arena, Member
 from .calls import Calls
 from .reselect import Reselection
@@ -87,7 +87,9 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
                     selection.run(step, members)
         finally:
             if adaptation and arena is not None:
-                adaptation.after_step(step, arena)
+                adaptation.after_step(step, arena, [slot.param for slot in state.seeded])
+            if arena is not None:
+                new_rows.give_entries(state.rule, step, arena.learning())
             for slot in due:
                 slot.mark_stale()
             state.announce()
@@ -97,7 +99,7 @@ def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Memb
     if state.adaptation is None:
         return lambda _: None
     for member in members:
-        if member.positions is not None or member.index in state.adaptation.loans:
+        if member.positions is not None or member.weight.allowance.surplus:
             arena.note_gradient(member, state.optimizer.rescale_grad)
     return partial(state.adaptation.gradient_boost, state.optimizer, state.steps + 1, arena)
 

@@ -60,6 +60,16 @@ def first(
     return Matrix(Seeded(kind, seed, scale), shape, positions, np.zeros(count, np.float32), pinned)
 
 
+def scale_of(initializer: Any, shape: tuple[int, ...]) -> float | None:
+    """The scale of the seeded values that an initializer would give, if it would give any."""
+    if initializer is None or not is_computable(initializer):
+        return None
+    try:
+        return _distribution("", initializer, shape)[1]
+    except ValueError:
+        return None
+
+
 def is_computable(initializer: Any) -> bool:
     """Whether each value can be generated alone."""
     initializer = init.create(initializer)

@@ -17,10 +17,12 @@ from mxnet import nd
 
 from .._mx import arrays, graph, hybrid, parameter, patches, statistics  # noqa: F401 (hybrid wraps Gluon)
 from ..codec import CheckpointError, bases, record
-from ..core import Capture, Matrix, edits
+from ..core import Capture, Matrix, Seeded, edits
 from ..core.matrix import fits
 from ..interrupts import uninterrupted
-from . import initializers, materialize, pool
+from ..recipe import share_left
+from . import initializers, materialize, pool, thawing
+from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget
 from .storage import Slice
 
@@ -37,6 +39,11 @@ class SeededWeight(parameter.Virtual):
     __module__ = "gluon_seeded"  # pickles name it there
     lazy_rows = False
     """Whether a step leaves alone the rows that have no gradient, as with `sparse_grad=True`."""
+
+    allowance = Allowance(0)
+    """Its budget, once it has values."""
+    full_scale: float | None = None
+    """The scale of its seeded values before any Recipe softened them, as far as that is known."""
 
     def __init__(self, name: str, shape: Any, init: Any, settings: Settings) -> None:
         self._slice: Slice | None = None
@@ -63,7 +70,7 @@ class SeededWeight(parameter.Virtual):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "settings": self.settings.plain(), "capture": None, "_slice": None}
-        state["peers"] = self.peers.token
+        state.update(peers=self.peers.token, allowance=tuple(self.allowance_of_copy()))
         if self._slice is not None:
             state["record"] = record.encode(self._slice.read()), self._slice.contexts
             state["base"] = bases.reference(self._slice.matrix)
@@ -78,6 +85,9 @@ class SeededWeight(parameter.Virtual):
         if saved := self.__dict__.pop("record", None):
             finder = bases.follow(self.__dict__.pop("base", None))
             self.restore(record.decode(saved[0], finder), saved[1])
+            self.full_scale = state.get("full_scale", self.full_scale)
+        if "allowance" in state:
+            self.allowance = Allowance(*state["allowance"])
 
     # Values
 
@@ -130,6 +140,8 @@ class SeededWeight(parameter.Virtual):
             self.restore(matrix, self.list_ctx())
         else:
             borrowed = 0 if matrix.positions is None else len(matrix.delta) - len(self._slice)
+            self._note_multiple(matrix)
+            self._note_values(matrix)
             self._slice.assign(matrix)
             self.peers.release(borrowed, self)
 
@@ -151,6 +163,7 @@ class SeededWeight(parameter.Virtual):
         parameter.refuse_if_showing([self], "replace a weight's values")
         if contexts is None:
             contexts = self.list_ctx() if self.is_ready or parameter.pending(self) else [mx.cpu()]
+        self._note_values(matrix)
         parameter.set_shape(self, matrix.shape)
         if self._slice is None or self._slice.contexts != list(contexts):
             self._slice = Slice(self.name, matrix, contexts, self._asked_grad_req, self.capture)
@@ -160,6 +173,44 @@ class SeededWeight(parameter.Virtual):
         self._slice.mark_stale()
         self.seed, self.loads = matrix.base.seed, self.loads + 1
         parameter.defer(self, None)
+        if self.settings.thawed is not None:  # these may be its values from before it was thawed
+            thawing.give_entries(self)
+
+    def allowance_of_copy(self) -> Allowance:
+        """For a weight that takes the values which this one has now, its own or temporary ones."""
+        is_certain = self.allowance.is_certain and not parameter.is_showing(self)
+        return self.allowance._replace(is_certain=is_certain)
+
+    def _note_values(self, matrix: Matrix) -> None:
+        """Keep `allowance` and `full_scale` true, before these values take the place of its own."""
+        count = len(matrix.delta)
+        if self._slice is None:
+            held = self.settings.first_count(matrix.shape)
+            self.allowance = Allowance(held)
+            waiting = parameter.pending(self)
+            own = waiting.init if waiting else self.init
+            self.full_scale = initializers.scale_of(own, matrix.shape)
+        else:
+            held = len(self._slice)
+        if matrix.pinned:
+            self.allowance = Allowance(count)
+        elif count != held:
+            self.allowance = self.allowance._replace(is_certain=False)
+        # Softening always leaves deltas, since it keeps the tracked values as they are.
+        if isinstance(matrix.base, Seeded) and matrix.base.scale and not matrix.delta.any():
+            self.full_scale = matrix.base.scale
+
+    def _note_multiple(self, matrix: Matrix) -> None:
+        """Values that the user has scaled are as far softened as they were before."""
+        old = self.slice.read()
+        left = share_left(old, self.full_scale)
+        if not left or not isinstance(old.base, Seeded) or not isinstance(matrix.base, Seeded):
+            return
+        # In a snapshot from before some softening, only the seeded values would be larger.
+        factor, noise = matrix.base.scale / old.base.scale, 1e-5 * abs(matrix.base.scale)
+        is_alike = factor != 1 and np.array_equal(matrix.indices, old.indices)
+        if is_alike and factor and np.allclose(matrix.delta, factor * old.delta, 1e-3, noise):
+            self.full_scale = matrix.base.scale / left
 
     def base_finder(self) -> record.Find:
         """For a record that is to replace its values, and must not be of another base."""
@@ -191,6 +242,7 @@ class SeededWeight(parameter.Virtual):
     @staticmethod
     def after_loading(params: list[SeededWeight]) -> None:
         statistics.note_load()
+        recount(params)
         warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
 
     def _holding(self, values: np.ndarray) -> Matrix:
@@ -228,6 +280,13 @@ class SeededWeight(parameter.Virtual):
         self._asked_grad_req = req
         if self._slice is not None and self._slice.grad_req != req:
             self._slice.set_grad_req(req)
+        if self._slice is not None and not parameter.is_showing(self):
+            thawing.give_entries(self)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether its `grad_req` was set to "null". It also reads so for a lack of entries."""
+        return self._asked_grad_req == "null"
 
     def grad(self, ctx: mx.Context | None = None) -> nd.NDArray:
         """The gradient of each tracked position."""
@@ -285,6 +344,7 @@ class SeededWeight(parameter.Virtual):
         if self.has_shape:
             first = initializers.first(self.name, self.shape, self.settings, seed, asked)
             self.restore(first, asked.contexts)
+            self.allowance = Allowance(len(first.delta))
             return
         partial = isinstance(self.settings.budget, float) and self.settings.budget < 1
         if partial and not initializers.is_computable(asked.init):

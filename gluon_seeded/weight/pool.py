@@ -9,21 +9,14 @@ from typing import Protocol
 import numpy as np
 
 from ..core import Matrix, edits
-from .storage import Slice
+from . import thawing
 
 
-class Member(Protocol):
+class Member(thawing.Weight, Protocol):
     """What a pool needs of a `SeededWeight`."""
 
-    name: str
     pool: str
     peers: Pool
-
-    @property
-    def is_ready(self) -> bool: ...
-
-    @property
-    def slice(self) -> Slice: ...
 
 
 _by_token: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
@@ -87,7 +80,8 @@ class Pool:
 
 def unite(weights: Iterable[Member]) -> None:
     """Put in one pool those of these weights that share their budget."""
-    shared = Pool()
+    shared, weights = Pool(), list(weights)
+    thawing.plan(weights)
     for weight in weights:
         if weight.pool == "shared":
             shared.add(weight)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -65,6 +64,10 @@ class Settings:
     """Raise a share to about one value for each row and column, where that is more."""
     elastic: bool = False
     """Take any dense values, by becoming full."""
+    is_share: bool = False
+    """Whether a count is this weight's part of a share that was given for a whole net."""
+    thawed: float | None = None
+    """For a weight that has no budget only because it was frozen: its share once it is not."""
 
     @classmethod
     def parse(cls, owner: str, part: str, budget: Any, seed: Any, track: Any) -> Settings:
@@ -127,6 +130,13 @@ class Settings:
             raise ValueError(f"{name}: a budget of {count} values is past the limit of 2^31 - 1")
         return int(count)
 
+    def first_count(self, shape: tuple[int, ...]) -> int:
+        """`count`, for the shape in a file, which these settings may not even fit."""
+        try:
+            return self.count("", shape)
+        except ValueError:
+            return math.prod(shape)
+
     def positions(self, seed: int, count: int, shape: tuple[int, ...]) -> np.ndarray | None:
         """The first tracked positions, or None for all of them."""
         if count == math.prod(shape):
@@ -140,12 +150,11 @@ def warn_of_other_budget(loaded: Sequence[tuple[Settings, Matrix]]) -> None:
     """Compare a file's budget with the user's. Only the total counts, since selection moves it."""
     asked, found, chosen = 0, sum(len(w.delta) for _, w in loaded), False
     for settings, w in loaded:
-        count = w.size
-        with contextlib.suppress(ValueError):  # settings that do not even fit the file's shape
-            count = settings.count("", w.shape)
+        count = settings.first_count(w.shape)
         asked += count
         given = settings.budget is not None or settings.track is not None
         chosen |= given and count != len(w.delta)
     if chosen and asked != found:
-        message = f"The file's budget of {found:,} values replaces the net's own, of {asked:,}."
-        warnings.warn(message, stacklevel=3)
+        message = f"The file's budget of {found:,} values replaces the net's own, of {asked:,}"
+        unless = ", unless a Recipe takes the excess for its headroom" * (found > asked)
+        warnings.warn(f"{message}{unless}.", stacklevel=3)

@@ -1,0 +1,83 @@
+"""A Recipe's headroom: after each step, every pool is brought to that step's size."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from .. import recipe as formulas
+from ..core import MAX_ARRAY, edits
+from ..recipe import Recipe
+from ..selection.scout import Scout
+from ..selection.start import split_budget
+from ..weight import SeededWeight, allowance
+from .arena import Arena
+from .reselect import describe
+
+
+def settle_loads(recipe: Recipe, step: int, weights: Sequence[SeededWeight]) -> None:
+    """Decide whether the entries that a load has added are headroom, or a new budget."""
+    if all(weight.allowance.is_certain for weight in weights):
+        return
+    allowance.recount(weights)
+    shares = [formulas.share_left(w.slice.matrix, w.full_scale) for w in weights if len(w.slice)]
+    softest = min((share for share in shares if share is not None), default=None)
+    is_trained = any(weight.slice.read().delta.any() for weight in weights)
+    most = formulas.likely_surplus(recipe, softest) if is_trained else 0
+    # A run that has gone back to earlier weights still ends on the budget that it had.
+    is_under_way = step > 1 and recipe.headroom > 1
+    for pool in allowance.pools(weights):
+        if not all(weight.allowance.is_certain for weight in pool):
+            surplus = sum(weight.allowance.surplus for weight in pool)
+            budget = sum(weight.allowance.budget for weight in pool)
+            is_headroom = budget > 0 and (is_under_way or 0 < surplus <= most * budget)
+            allowance.set_surplus(pool, surplus if is_headroom else 0)
+
+
+def adjust(
+    recipe: Recipe,
+    step: int,
+    arena: Arena,
+    weights: Sequence[SeededWeight],
+    learning: Sequence[SeededWeight],
+) -> None:
+    """Add or drop entries, which outdates the arena. A frozen weight keeps what it has."""
+    share = formulas.surplus(recipe, step) if recipe.headroom > 1 else 0
+    if not share and not any(weight.allowance.surplus for weight in learning):
+        return
+    for pool in allowance.pools(weights) if step == 1 else []:
+        if not any(weight.allowance.surplus for weight in pool):
+            allowance.set_surplus(pool, 0)  # earlier training may have moved its budget
+    for pool in allowance.pools(learning):
+        sizes = tuple((weight.shape, weight.allowance.budget) for weight in pool)
+        wanted = [int(most * share) for most in _most(recipe.headroom, sizes)]
+        if change := sum(wanted) - sum(weight.allowance.surplus for weight in pool):
+            wanted[0] += _resize(pool, change, arena) - change
+        for weight, surplus in zip(pool, wanted):
+            if surplus != weight.allowance.surplus:
+                weight.allowance = weight.allowance._replace(surplus=surplus)
+
+
+@functools.lru_cache(maxsize=64)
+def _most(headroom: float, sizes: tuple[tuple[tuple[int, ...], int], ...]) -> list[int]:
+    """The entries that all of the headroom adds to weights of these shapes and budgets."""
+    shapes, budgets = zip(*sizes)
+    total = min(int(sum(budgets) * headroom), sum(map(math.prod, shapes)), MAX_ARRAY)
+    return [count - own for count, own in zip(split_budget(total, shapes, budgets), budgets)]
+
+
+def _resize(pool: Sequence[SeededWeight], change: int, arena: Arena) -> int:
+    """Add so many entries, or drop the least useful. Returns the change that was possible."""
+    matrices = [weight.slice.matrix for weight in pool]
+    held = [len(w.delta) for w in matrices]
+    if change > 0:
+        total = min(sum(held) + change, sum(w.size for w in matrices), MAX_ARRAY)
+        counts = split_budget(total, [w.shape for w in matrices], held)
+        matrices = list(map(edits.grown, matrices, counts))
+    else:
+        worths = [Scout().worth(describe(arena, arena.members[weight])) for weight in pool]
+        matrices = edits.without_least(matrices, worths, -change)
+    for weight, w in zip(pool, matrices):
+        weight.slice.assign(w)
+    return sum(len(w.delta) for w in matrices) - sum(held)
