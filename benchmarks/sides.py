@@ -10,7 +10,7 @@ import numpy as np
 import gluon_seeded as gs
 from gluon_seeded.core import Matrix
 from gluon_seeded.core.edits import at_positions
-from gluon_seeded.recipe import taper
+from gluon_seeded.training.recipe import taper
 
 from mxnet import autograd, gluon, nd
 

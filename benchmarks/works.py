@@ -75,7 +75,7 @@ def gluon_step(
 ) -> tuple[Callable[[], None], Any]:
     """A "stock", "seeded" or "faded" step, and its trainer. Ours select at every 50th."""
     import gluon_seeded as gs
-    from gluon_seeded.trainer import state_of
+    from gluon_seeded.training import state_of
 
     import mxnet as mx
     from mxnet import autograd, gluon, nd

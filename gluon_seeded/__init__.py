@@ -11,7 +11,6 @@ from .codec import CheckpointError
 from .kernels import backend
 from .merging import merge
 from .reader import read
-from .recipe import Recipe
 from .selection import DropBack, Fixed, Regrow, Selection, Swap, Tracked
 
 try:
@@ -33,7 +32,7 @@ else:
     from .conversion import base_only, convert, set_budget, to_dense
     from .recomputing import recompute
     from .report import summary
-    from .trainer import Trainer
+    from .training import Recipe, Trainer
     from .values import copy_weights
     from .weight import SeededWeight, get_weight, regenerate
 

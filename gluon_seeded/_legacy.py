@@ -19,9 +19,8 @@ from ._mx import statistics
 from .average import Average
 from .codec import container, record
 from .core import Matrix, Seeded
-from .recipe import Recipe
 from .selection import DropBack, Fixed, Regrow, Swap
-from .trainer import Trainer, pickling
+from .training import Recipe, Trainer, pickling
 from .weight import SeededWeight
 
 Fields = dict[str, Any]

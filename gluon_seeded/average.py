@@ -15,7 +15,7 @@ from ._mx import blocks, parameter
 from .codec import bases, record
 from .core import Matrix, Seeded, edits
 from .interrupts import uninterrupted
-from .weight.waiting import Waiting
+from .weight.deferred import Deferred
 
 
 class Average:
@@ -76,7 +76,7 @@ class Average:
             if isinstance(now, Matrix):
                 assert not isinstance(mean, np.ndarray)
                 self._means[param] = _blend(mean, now, self.decay)
-            elif not isinstance(now, Waiting):
+            elif not isinstance(now, Deferred):
                 now = now.astype(np.promote_types(now.dtype, np.float32))
                 self._means[param] = now if mean is None else mean + (1 - self.decay) * (now - mean)
 

@@ -15,10 +15,10 @@ from .codec import CheckpointError, bases, container, record
 from .codec.errors import require
 from .core import Matrix
 from .interrupts import uninterrupted
-from .trainer import Trainer, saving, state_of
+from .training import Trainer, saving, state_of
 from .weight import SeededWeight
+from .weight.deferred import Deferred
 from .weight.settings import warn_of_other_budget
-from .weight.waiting import Waiting
 
 
 def save_checkpoint(
@@ -71,7 +71,7 @@ def _item(
     param: gluon.Parameter, dtype: Any, bits: int | None, stored: container.Arrays
 ) -> dict[str, Any]:
     value = values.value_of(param)
-    if isinstance(value, Waiting):
+    if isinstance(value, Deferred):
         return {"waiting": value._asdict()}
     if isinstance(value, np.ndarray):
         return {"dense": stored.add(value)}
@@ -162,7 +162,7 @@ def _checked_values(
 def _value(item: dict[str, Any], stored: container.Arrays, find: record.Find) -> values.Value:
     ((kind, content),) = item.items()
     if kind == "waiting":
-        return Waiting.parse(content)
+        return Deferred.parse(content)
     require(kind in ("seeded", "dense"), f"it is of an unknown kind, {kind!r}")
     array = stored.get(content)
     return array if kind == "dense" else record.decode(array.reshape(-1).view(np.uint8).data, find)

@@ -12,7 +12,7 @@ import numpy as np
 from mxnet import gluon
 
 from ._mx import blocks
-from .trainer import Trainer, optimizers
+from .training import Trainer, optimizers
 from .weight import SeededWeight
 
 

@@ -15,9 +15,9 @@ from .core import Matrix
 from .core.matrix import fits
 from .interrupts import uninterrupted
 from .weight import SeededWeight, allowance
-from .weight.waiting import Waiting
+from .weight.deferred import Deferred
 
-Value = Union[Matrix, np.ndarray, Waiting]
+Value = Union[Matrix, np.ndarray, Deferred]
 
 
 def value_of(param: gluon.Parameter) -> Value:
@@ -25,7 +25,7 @@ def value_of(param: gluon.Parameter) -> Value:
     if isinstance(param, SeededWeight) and param.is_ready:
         return param.slice.read()
     if parameter.pending(param) and not parameter.finish_if_given(param):
-        return Waiting.of(param)
+        return Deferred.of(param)
     if isinstance(param, SeededWeight):
         parameter.raise_uninitialized(param)
     return parameter.saved_values(param).asnumpy()
@@ -45,10 +45,10 @@ def checked(param: gluon.Parameter, value: Value, source: str) -> Value:
         if kind == "seeded" and param.settings.elastic:
             return Matrix.dense(value)
     if (kind == "seeded") != (
-        value.seeded if isinstance(value, Waiting) else isinstance(value, Matrix)
+        value.seeded if isinstance(value, Deferred) else isinstance(value, Matrix)
     ):
         raise ValueError(f"it is {kind} in the net, but not in {source}")
-    return value.settled(param) if isinstance(value, Waiting) else value
+    return value.settled(param) if isinstance(value, Deferred) else value
 
 
 @uninterrupted
@@ -61,7 +61,7 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
             param.is_ready if isinstance(param, SeededWeight) else parameter.is_initialized(param)
         )
         where = param.list_ctx() if placed else contexts or [mx.cpu()]
-        if isinstance(value, Waiting):
+        if isinstance(value, Deferred):
             value.give_to(param, where)
         elif isinstance(value, Matrix):
             param.restore(value, where)

@@ -72,7 +72,7 @@ class Zoo(gluon.Block):
 
 
 def test_candidates_are_the_summed_gradient(backend, monkeypatch):
-    monkeypatch.setattr(gs.trainer.gradient, "TILE", 20)
+    monkeypatch.setattr(gs.training.gradient, "TILE", 20)
     seeded = Zoo(gs.nn, gs.rnn, budget=0.2)
     seeded.initialize(mx.init.Normal(0.5))
 

@@ -117,7 +117,7 @@ def test_files_of_format_2_load_for_ever():
     recipe = gs.Recipe(30, headroom=2)
     gs.load_checkpoint(FIXTURES / "v2-recipe.checkpoint", *(pair := start("sgd", recipe, seed=2)))
     assert digest(pair[0]) == "42b107292dd7953e"
-    assert sorted(type(held).__name__ for held in pair[1]._state.evidence.values())[:2] == [
+    assert sorted(type(held).__name__ for held in pair[1]._state.candidates.values())[:2] == [
         "SeenRows",
         "Watch",
     ]

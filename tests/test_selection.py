@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_candidates import Spy, pairs
 
 import gluon_seeded as gs
-from gluon_seeded.selection.leaders import Leaders, positions_in
 from gluon_seeded.selection.start import split_budget
+from gluon_seeded.selection.topk import TopK, positions_in
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -68,8 +68,8 @@ def test_schedules():
 @given(
     chunks=st.lists(st.lists(st.integers(0, 6), max_size=30), max_size=8), count=st.integers(0, 20)
 )
-def test_leaders_equal_a_stable_sort(chunks, count):
-    best, start = Leaders(count), 0
+def test_top_k_equal_a_stable_sort(chunks, count):
+    best, start = TopK(count), 0
     for chunk in chunks:
         best.offer(0, np.array(chunk, "f"), lambda hits, start=start: [hits + start])
         start += len(chunk)
@@ -273,9 +273,9 @@ def test_dropback_follows_the_stock_clipping_function():
 
 
 @pytest.mark.parametrize("levels", [3, 10**6])
-def test_many_leaders_equal_a_stable_sort(levels):
+def test_many_top_k_equal_a_stable_sort(levels):
     scores = np.random.default_rng(0).integers(levels, size=400_000).astype("f")
-    best = Leaders(20_000)
+    best = TopK(20_000)
     for start in range(0, len(scores), 9000):
         best.offer(0, scores[start : start + 9000], lambda hits, start=start: [hits + start])
     best.trim(20_000)
@@ -295,7 +295,7 @@ def test_the_search_from_a_sampled_floor_finds_what_the_tiles_hold(backend, case
             return best
 
     if case == "a misleading sample":
-        monkeypatch.setattr(gs.trainer.gradient.Gradient, "probe", lambda _, n: np.full(n, 3.0))
+        monkeypatch.setattr(gs.training.gradient.Gradient, "probe", lambda _, n: np.full(n, 3.0))
     net, x = mlp(sizes=(300, 200, 100), budget=0.1), noise(4, 300)
     options = {"clip_gradient": 0.01} if case == "ties" else {}
     trainer = gs.Trainer(net.collect_params(), "sgd", options, selection=Comparing(1))

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from .leaders import Leaders, positions_in
 from .rule import Selection, Swap, Tracked, check_steps
+from .topk import TopK, positions_in
 
 
 @dataclass
@@ -40,7 +40,7 @@ class DropBack(Selection):
     def select(self, step: int, pool: Sequence[Tracked]) -> list[Swap]:
         worths = [np.abs(weight.learned) for weight in pool]
         total = sum(map(len, worths))
-        entering = Leaders(total, floor=min(worth.min() for worth in worths))
+        entering = TopK(total, floor=min(worth.min() for worth in worths))
         for owner, weight in enumerate(pool):
             for rows, tile in weight.tiles():
                 updates = tile.reshape(-1)
@@ -62,12 +62,12 @@ def _columns(
     return [positions_in(weight, rows, hits), updates[hits]]
 
 
-def _exchange(worths: list[np.ndarray], entering: Leaders) -> list[Swap]:
+def _exchange(worths: list[np.ndarray], entering: TopK) -> list[Swap]:
     """Pair the best newcomers with the worst entries, for as long as the newcomer is larger."""
     best = np.sort(entering.scores())[::-1]
     worst = np.sort(np.concatenate(worths))[: len(best)]
     count = np.count_nonzero(best[: len(worst)] > worst)
-    leaving = Leaders(count)
+    leaving = TopK(count)
     for owner, worth in enumerate(worths):
         leaving.offer_entries(owner, worth)
     leaving.trim(count)

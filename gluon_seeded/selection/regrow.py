@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from ..kernels import TILE
-from .leaders import Leaders, positions_in
 from .rule import Selection, Swap, Tracked, check_steps
+from .topk import TopK, positions_in
 
 _EXPECTED = 400  # how many of a sample should be among the best
 _MOST_PROBED = 1 / 40  # a probe costs as much as dozens of a tile's values
@@ -56,7 +56,7 @@ class Regrow(Selection):
         total = sum(len(weight.positions) for weight in pool)
         count = min(math.ceil(self.share_at(step) * total), total - len(pool))
         growing = self.growing(pool, count)
-        dropping = Leaders(len(growing))
+        dropping = TopK(len(growing))
         for owner, weight in enumerate(pool):
             worth = self.worth(weight)
             worth[worth.argmax()] = np.inf
@@ -65,7 +65,7 @@ class Regrow(Selection):
         growing.trim(len(dropping))
         return [Swap(dropping.column(owner), growing.column(owner)) for owner in range(len(pool))]
 
-    def growing(self, pool: Sequence[Tracked], count: int) -> Leaders:
+    def growing(self, pool: Sequence[Tracked], count: int) -> TopK:
         """The best `count` untracked positions."""
         return largest_gradients(pool, count)
 
@@ -79,17 +79,17 @@ class Regrow(Selection):
         return worth
 
 
-def largest_gradients(pool: Sequence[Tracked], count: int) -> Leaders:
+def largest_gradients(pool: Sequence[Tracked], count: int) -> TopK:
     floor = _likely_floor(pool, count)
     if floor is not None:
-        best = Leaders(count, floor)
+        best = TopK(count, floor)
         for owner, weight in enumerate(pool):
             for positions, sizes in weight.search.peaks(floor):  # type: ignore[union-attr]
                 best.offer(owner, sizes, lambda hits: [positions[hits]])  # noqa: B023
         best.trim(count)
         if len(best) == count or not floor:
             return best
-    best = Leaders(count, floor=0)
+    best = TopK(count, floor=0)
     for owner, weight in enumerate(pool):
         for rows, tile in weight.tiles():
             best.offer(owner, np.abs(tile, out=tile).reshape(-1), partial(_columns, weight, rows))

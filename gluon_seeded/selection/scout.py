@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .leaders import Leaders
 from .regrow import Regrow, largest_gradients
 from .rule import Tracked
+from .topk import TopK
 
 _STEPS = [5]
 
@@ -44,10 +44,10 @@ class Scout(Regrow):
         best = largest_gradients(pool, 2 * sum(len(weight.positions) for weight in pool))
         return [best.column(owner) for owner in range(len(pool))]
 
-    def growing(self, pool: Sequence[Tracked], count: int) -> Leaders:
+    def growing(self, pool: Sequence[Tracked], count: int) -> TopK:
         if pool[0].is_table:
             return largest_gradients(pool, count)
-        best = Leaders(count, floor=0)
+        best = TopK(count, floor=0)
         for owner, watched in enumerate(weight.nominees for weight in pool):
             if watched is not None:
                 steadiness = abs(watched.sums) / np.sqrt(watched.squares + np.float32(1e-37))

@@ -20,10 +20,10 @@ from ..codec import CheckpointError, bases, record
 from ..core import Capture, Matrix, Seeded, edits
 from ..core.matrix import fits
 from ..interrupts import uninterrupted
-from ..recipe import share_left
 from . import initializers, materialize, pool, thawing
 from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget
+from .softening import share_left
 from .storage import Slice
 
 _completing = threading.RLock()  # a program may run one thread for each context

@@ -66,7 +66,7 @@ class Pool:
                 self._unsearched[weight] = None
 
     def close(self) -> int:
-        """Training goes on, so no more will be released. Returns how far the total has grown."""
+        """Stop waiting for idle entries, before a step. Returns how far the total has grown."""
         owed, self.token["owed"] = self.token["owed"], 0
         if len(self._unsearched) < len(self._members):
             self._unsearched.update(self._members)

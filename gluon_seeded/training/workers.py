@@ -14,11 +14,11 @@ import numpy as np
 import mxnet as mx
 from mxnet import nd
 
-from ._mx import arrays, network
-from .codec import record
-from .kernels import spans
-from .weight import SeededWeight
-from .weight.allowance import Allowance
+from .._mx import arrays, network
+from ..codec import record
+from ..kernels import spans
+from ..weight import SeededWeight
+from ..weight.allowance import Allowance
 
 # Servers share one key space among all of a process's trainers, and with the user's own keys.
 _keys = itertools.count(1 << 20)

@@ -71,7 +71,7 @@ def follows_gradient(optimizer: opt.Optimizer) -> bool:
 
 
 def can_be_boosted(optimizer: opt.Optimizer) -> bool:
-    """Whether its change may be multiplied: not if it aims at a value, or stops at one."""
+    """Whether its update may be scaled. Ftrl computes the weight itself, and others clip it."""
     return not isinstance(optimizer, opt.Ftrl) and not getattr(optimizer, "clip_weights", None)
 
 

@@ -6,13 +6,14 @@ import functools
 import math
 from collections.abc import Sequence
 
-from .. import recipe as formulas
 from ..core import MAX_ARRAY, edits
-from ..recipe import Recipe
 from ..selection.scout import Scout
 from ..selection.start import split_budget
 from ..weight import SeededWeight, allowance
+from ..weight.softening import share_left
+from . import recipe as formulas
 from .arena import Arena
+from .recipe import Recipe
 from .reselect import describe
 
 
@@ -21,7 +22,7 @@ def settle_loads(recipe: Recipe, step: int, weights: Sequence[SeededWeight]) -> 
     if all(weight.allowance.is_certain for weight in weights):
         return
     allowance.recount(weights)
-    shares = [formulas.share_left(w.slice.matrix, w.full_scale) for w in weights if len(w.slice)]
+    shares = [share_left(w.slice.matrix, w.full_scale) for w in weights if len(w.slice)]
     softest = min((share for share in shares if share is not None), default=None)
     is_trained = any(weight.slice.read().delta.any() for weight in weights)
     most = formulas.likely_surplus(recipe, softest) if is_trained else 0

@@ -10,9 +10,9 @@ import numpy as np
 from .. import kernels
 from ..core import Matrix
 from ..core.sources import Source
-from ..distributed import Cluster
 from ..kernels import TILE, spans
 from ..kernels.generator import scatter
+from .workers import Cluster
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from ..selection import Selection
 from ..weight import SeededWeight
 from .adapting import Adaptation
 from .arena import Arena, History
-from .evidence import Evidence, Watch
+from .candidates import Candidates, Watch
 from .slots import SeededSlot, Slot
 
 
@@ -31,7 +31,7 @@ class State:
     """What is kept for each entry of the seeded weights."""
     ordinary: dict[int, Any] = field(default_factory=dict)
     """The optimizer's state for each other slot, by index."""
-    evidence: dict[int, Evidence] = field(default_factory=dict)
+    candidates: dict[int, Candidates] = field(default_factory=dict)
     """What the next selection will know of each weight's untracked positions, by index."""
     statistics: list[Parameter] = field(default_factory=list)
     """The running statistics that a refused step must put back."""
@@ -49,7 +49,7 @@ class State:
         """Have backward keep whole gradients if the next step selects, and else what is watched."""
         self.selects_next = self.rule.is_due(self.steps + 1)
         for slot in self.seeded:
-            weight, held = slot.param, self.evidence.get(slot.index)
+            weight, held = slot.param, self.candidates.get(slot.index)
             if self.selects_next or (self.rule.sums_lookups and weight.pool == "rows"):
                 weight.capture.request(self, lookups_only=not self.selects_next)
             else:

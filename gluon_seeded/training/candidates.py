@@ -10,10 +10,10 @@ import numpy as np
 from .. import kernels
 from ..core import Matrix
 from ..core.sources import Rows
-from ..distributed import Cluster
 from ..kernels import TILE
 from ..selection.rule import Nominees
 from ..weight.storage import Slice
+from .workers import Cluster
 
 _PROBES = 64
 
@@ -102,10 +102,10 @@ class SeenRows:
         return [np.concatenate(column) for column in zip(*self._parts)]
 
 
-Evidence = Union[Watch, SeenRows]
+Candidates = Union[Watch, SeenRows]
 
 
-def restored(w: Matrix, parts: list[np.ndarray]) -> Evidence:
+def restored(w: Matrix, parts: list[np.ndarray]) -> Candidates:
     """Check what `arrays` gave. Anything else raises ValueError."""
     numbers, values = parts[0], parts[1:3]
     is_watch = len(parts) == 4

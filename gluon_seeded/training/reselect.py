@@ -12,12 +12,12 @@ from mxnet.optimizer import Optimizer
 from .. import kernels
 from .._mx import trainer as private
 from ..core.sources import Source
-from ..distributed import Cluster
 from ..selection import Selection, Tracked, moves
 from ..weight import SeededWeight
 from .arena import Arena, Member
-from .evidence import Evidence, SeenRows, Watch
+from .candidates import Candidates, SeenRows, Watch
 from .gradient import Gradient
+from .workers import Cluster
 
 
 def pools(members: Sequence[Member], per_layer: bool) -> list[list[Member]]:
@@ -58,18 +58,18 @@ class Reselection:
         self,
         rule: Selection,
         arena: Arena,
-        evidence: dict[int, Evidence],
+        candidates: dict[int, Candidates],
         optimizer: Optimizer,
         cluster: Cluster | None,
         scale: float,
     ) -> None:
-        self._rule, self._arena, self._evidence = rule, arena, evidence
+        self._rule, self._arena, self._candidates = rule, arena, candidates
         self._optimizer, self._cluster, self._scale = optimizer, cluster, scale
 
     def gather(self, members: Sequence[Member], selecting: bool) -> None:
-        """Add this step to the evidence that the next selection will have."""
+        """Add this step's gradient to the sums that the next selection will see."""
         for member in members:
-            weight, held = member.weight, self._evidence.get(member.index)
+            weight, held = member.weight, self._candidates.get(member.index)
             if isinstance(held, Watch):
                 held.add_step(weight.slice, self._optimizer.rescale_grad, self._cluster)
             elif not selecting and remembers_rows(self._rule, weight):
@@ -78,7 +78,7 @@ class Reselection:
                     held = SeenRows(np.empty(0, np.int64), np.empty((0, w.cols), np.float32))
                 lookups = [s for s in weight.capture.sources() if s.rows is not None]
                 held.add_step(w, self._gradient(weight, lookups, np.empty(0, np.int64)).tiles())
-                self._evidence[member.index] = held
+                self._candidates[member.index] = held
 
     def run(self, step: int, members: Sequence[Member]) -> None:
         """Nothing moves until every pool's swaps have been checked."""
@@ -106,7 +106,7 @@ class Reselection:
             del tracked, found, after
         for member in members:
             member.weight.capture.clear()
-            self._evidence.pop(member.index, None)
+            self._candidates.pop(member.index, None)
         if planned:
             self._arena.tidy()
             self._arena.move(planned, watched)
@@ -114,10 +114,10 @@ class Reselection:
             self._arena.tidy()
         for member, positions in nominated.items():
             if len(positions):
-                self._evidence[member.index] = Watch.start(member.weight.slice.matrix, positions)
+                self._candidates[member.index] = Watch.start(member.weight.slice.matrix, positions)
 
     def _tracked(self, member: Member) -> Tracked:
-        held = self._evidence.get(member.index)
+        held = self._candidates.get(member.index)
         seen = replace(
             describe(self._arena, member),
             learning_rate=private.rates(self._optimizer, member.index)[0],
@@ -126,7 +126,7 @@ class Reselection:
         return self._with_gradient(member, seen)
 
     def _with_gradient(self, member: Member, seen: Tracked) -> Tracked:
-        weight, held = member.weight, self._evidence.get(member.index)
+        weight, held = member.weight, self._candidates.get(member.index)
         gradient = replace(
             self._gradient(weight, weight.capture.sources(), seen.positions),
             scale=self._observed_scale(weight) if self._rule.needs_exact_scale else self._scale,

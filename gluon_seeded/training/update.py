@@ -14,13 +14,13 @@ from mxnet import autograd, nd
 from .. import kernels
 from .._mx import statistics
 from .._mx import trainer as private
-from ..distributed import Cluster
 from . import new_rows, optimizers
 from .arena import Arena, Member
 from .calls import Calls
 from .reselect import Reselection
 from .slots import SeededSlot, Slot
 from .state import State
+from .workers import Cluster
 
 
 def sum_gradients(due: list[Slot], cluster: Cluster | None) -> None:
@@ -80,7 +80,7 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
                 gain = partial(adaptation.gain, optimizer, step) if adaptation else lambda _: 1.0
                 arena.commit(members, state.delta_decay, gain)
                 selection = Reselection(
-                    state.rule, arena, state.evidence, optimizer, cluster, scale
+                    state.rule, arena, state.candidates, optimizer, cluster, scale
                 )
                 selection.gather(members, state.selects_next)
                 if state.selects_next:

@@ -8,9 +8,8 @@ from numbers import Real
 
 import numpy as np
 
-from .core import Matrix, Seeded
-from .selection.rule import check_steps
-from .selection.scout import last_step
+from ..selection.rule import check_steps
+from ..selection.scout import last_step
 
 _ANNEALED, _SOFTENED, _FADED, _SHRUNK = 0.3, 0.5, 0.2, 0.6  # shares of the run
 SOFT = 0.25
@@ -114,21 +113,6 @@ def base_gain(recipe: Recipe, step: int) -> float:
     length = recipe.total_steps * (_FADED if recipe.fade else _SOFTENED)
     progress = min(1, math.floor(100 * step / length) / 100)
     return 1 - progress * (1 if recipe.fade else 1 - SOFT)
-
-
-def share_left(w: Matrix, full_scale: float | None) -> float | None:
-    """The stair of `base_gain` on which a weight's seeded values stand, if they stand on one.
-
-    If they do not, no Recipe has made them from values of `full_scale`.
-    """
-    if not isinstance(w.base, Seeded) or not full_scale:
-        return None
-    share = w.base.scale / full_scale
-    # In 400ths, a stair of softening is 3 high, and one of fading 4.
-    fall = round(400 * (1 - share)) if 0 <= share < 2 else -1
-    is_stair = fall >= 0 and (fall % 4 == 0 or (fall % 3 == 0 and fall <= 300))
-    stair = 1 - fall / 400
-    return stair if is_stair and math.isclose(share, stair, rel_tol=1e-5) else None
 
 
 def surplus(recipe: Recipe, step: int) -> float:

@@ -10,12 +10,12 @@ from ..kernels import TILE, position_dtype, spans
 from .rule import Tracked
 
 
-class Leaders:
+class TopK:
     """Keeps the `count` highest scores above `floor`. Of equal scores, the earliest stay.
 
     Each score belongs to an owner, a weight's number in its pool, and carries some columns.
 
-    >>> best = Leaders(3)
+    >>> best = TopK(3)
     >>> best.offer(0, np.array([5.0, 1.0, 2.0]), lambda hits: [hits])
     >>> best.offer(1, np.array([2.0, 9.0]), lambda hits: [hits])
     >>> best.trim(3)
@@ -91,7 +91,7 @@ class Leaders:
         return np.concatenate(parts or [np.empty(0, np.int64)])
 
     def offer_entries(self, owner: int, worth: np.ndarray) -> None:
-        """Consider a weight's entries for dropping: the least `worth` leads. Infinity is spared."""
+        """Consider a weight's entries for dropping: the least `worth` first. Infinity is spared."""
         for part in spans(0, len(worth), TILE // 4):
             first = part.start
             self.offer(owner, -worth[part], lambda hits: [(hits + first).astype(np.int32)])  # noqa: B023

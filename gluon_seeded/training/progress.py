@@ -12,13 +12,14 @@ import numpy as np
 
 from mxnet import gluon
 
-from .. import recipe as formulas
 from ..codec.container import Arrays
 from ..codec.errors import require
 from ..core import Matrix, Seeded
 from ..weight import SeededWeight, allowance
 from ..weight.allowance import Allowance
-from . import evidence
+from ..weight.softening import share_left
+from . import candidates
+from . import recipe as formulas
 from .arena import History
 from .slots import SeededSlot, Slot
 from .state import State
@@ -37,8 +38,8 @@ def describe(state: State, slot: SeededSlot, history: History | None, stored: Ar
         item["decayed"] = None if history.decayed is None else stored.add(history.decayed)
         if history.squares is not None:
             item["squares"] = stored.add(history.squares)
-        if slot.index in state.evidence:
-            item["evidence"] = list(map(stored.add, state.evidence[slot.index].arrays()))
+        if slot.index in state.candidates:
+            item["evidence"] = list(map(stored.add, state.candidates[slot.index].arrays()))
     if weight.is_ready and (state.adaptation or weight.allowance.first_new_row is not None):
         item["allowance"], item["full_scale"] = weight.allowance._asdict(), weight.full_scale
         if weight.allowance.surplus > 0 and weight.allowance.is_certain:
@@ -51,7 +52,7 @@ class Progress:
     steps: int
     peak_rate: float
     histories: dict[SeededWeight, History] = field(default_factory=dict)
-    gathered: dict[int, evidence.Evidence] = field(default_factory=dict)
+    gathered: dict[int, candidates.Candidates] = field(default_factory=dict)
     notes: dict[SeededWeight, tuple[Allowance, float | None]] = field(default_factory=dict)
     """Each weight's `allowance` and `full_scale`."""
     loans: dict[SeededWeight, int] | None = None
@@ -64,7 +65,7 @@ class Progress:
         slots: Sequence[Slot],
         stored: Arrays,
         incoming: Mapping[gluon.Parameter, object],
-        with_evidence: bool = True,
+        with_candidates: bool = True,
     ) -> Progress:
         """`incoming` holds the values that the same file is about to give the Parameters."""
         progress = cls(saved["steps"], float(saved.get("recipe", {}).get("peak_rate", 0)))
@@ -78,9 +79,9 @@ class Progress:
                 require(is_given or slot.is_ready, f"load {slot.name}'s values first")
                 w = values if isinstance(values, Matrix) else weight.slice.matrix
                 progress.histories[weight] = _history(slot.name, item, stored, w)
-                if "evidence" in item and with_evidence:
+                if "evidence" in item and with_candidates:
                     parts = list(map(stored.get, item["evidence"]))
-                    progress.gathered[slot.index] = evidence.restored(w, parts)
+                    progress.gathered[slot.index] = candidates.restored(w, parts)
             if "allowance" in item:
                 progress.notes[weight] = _notes(slot, item)
             if "loan" in item:
@@ -94,7 +95,7 @@ class Progress:
 
     def give_to(self, state: State) -> None:
         """The weights must have their values by now."""
-        state.steps, state.evidence = self.steps, self.gathered
+        state.steps, state.candidates = self.steps, self.gathered
         if state.adaptation:
             state.adaptation.peak_rate = self.peak_rate
         for weight, (own, full_scale) in self.notes.items():
@@ -120,7 +121,7 @@ def _infer_notes(state: State, loans: Mapping[SeededWeight, int]) -> None:
     share = formulas.base_gain(state.adaptation.recipe, state.steps) if state.adaptation else 0
     for weight in weights if share else []:
         w = weight.slice.matrix
-        if isinstance(w.base, Seeded) and formulas.share_left(w, weight.full_scale) is None:
+        if isinstance(w.base, Seeded) and share_left(w, weight.full_scale) is None:
             weight.full_scale = w.base.scale / share
 
 

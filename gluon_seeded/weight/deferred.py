@@ -15,7 +15,7 @@ from .parameter import SeededWeight
 from .settings import Settings, check_budget, check_seed
 
 
-class Waiting(NamedTuple):
+class Deferred(NamedTuple):
     """All that decides a seeded weight's first values but its shape. JSON can hold it."""
 
     shape: tuple[int, ...]
@@ -27,7 +27,7 @@ class Waiting(NamedTuple):
     spare_small: bool = False
 
     @classmethod
-    def of(cls, param: gluon.Parameter) -> Waiting:
+    def of(cls, param: gluon.Parameter) -> Deferred:
         asked, shape = parameter.pending(param), tuple(max(n, 0) for n in param.shape or ())
         assert asked is not None
         init = initializers.dumps(asked.init)
@@ -36,7 +36,7 @@ class Waiting(NamedTuple):
         return cls(shape, init, param.seed, param.settings.budget, param.settings.spare_small)
 
     @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Waiting:
+    def parse(cls, fields: dict[str, Any]) -> Deferred:
         """Check what a file says."""
         shape, init, seed, budget, spare_small = cls(**fields)
         if not all(type(n) is int and n >= 0 for n in shape):
@@ -51,7 +51,7 @@ class Waiting(NamedTuple):
     def seeded(self) -> bool:
         return self.seed is not None
 
-    def settled(self, param: gluon.Parameter) -> Waiting | Matrix:
+    def settled(self, param: gluon.Parameter) -> Deferred | Matrix:
         """The first values, if the Parameter that is to take this knows its shape."""
         if self.seed is None or not param.has_shape:
             return self

@@ -7,19 +7,18 @@ from typing import Any
 from mxnet import gluon
 from mxnet import optimizer as opt
 
-from .. import distributed
 from .._mx import graph, parameter, statistics
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
 from ..codec import bases, container
 from ..interrupts import uninterrupted
-from ..recipe import Recipe
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout
 from ..weight import SeededWeight, allowance, pool
-from . import optimizers, pickling, saving, update
+from . import optimizers, pickling, saving, update, workers
 from .adapting import Adaptation
+from .recipe import Recipe
 from .slots import SeededSlot, Slot, collect
 from .state import State
 
@@ -97,10 +96,10 @@ class Trainer(TrainerBase):
         if update_on_kvstore:
             raise ValueError("update_on_kvstore=True is not supported: servers have no seeds")
         _check_settings(state, timeout)
-        check_accepts(rule, optimizer, distributed.spans_machines(kvstore))
+        check_accepts(rule, optimizer, workers.spans_machines(kvstore))
         _check_placement(state.slots)
         _check_fade(state)
-        self._cluster = distributed.connect(kvstore, timeout)
+        self._cluster = workers.connect(kvstore, timeout)
         self._unsynchronized = list(state.slots)
         self._synchronize()
         state.statistics = statistics.find([slot.param for slot in slots])
@@ -138,7 +137,7 @@ class Trainer(TrainerBase):
     def selection(self, rule: Selection) -> None:
         check_accepts(rule, self.optimizer, self._cluster is not None)
         self._state.rule = rule
-        self._state.evidence.clear()
+        self._state.candidates.clear()
         self._state.announce()
 
     def save_states(self, fname: container.PathLike) -> None:

@@ -13,16 +13,17 @@ import numpy as np
 
 from mxnet.optimizer import Optimizer
 
-from .. import recipe as formulas
 from ..core import Seeded, edits
 from ..kernels.paging import is_paged
-from ..recipe import Recipe
 from ..weight import SeededWeight
+from ..weight.softening import share_left
 from . import headroom, optimizers
+from . import recipe as formulas
 from .arena import Arena, Member
+from .recipe import Recipe
 
 
-class _Shown:
+class _Scaled:
     """A Parameter as the optimizer sees it, with other multipliers."""
 
     def __init__(self, param: Any, lr_mult: float, wd_mult: float) -> None:
@@ -64,12 +65,12 @@ class Adaptation:
         if not optimizers.can_be_boosted(optimizer) or not any(map(_is_sparse, params.values())):
             boost = 1
 
-        def shown(param: Any) -> _Shown:
+        def scaled(param: Any) -> _Scaled:
             own = boost if _is_vector(param) else 1
             wd_mult = param.wd_mult / own if is_sgd else param.wd_mult
-            return _Shown(param, param.lr_mult * taper * own, wd_mult)
+            return _Scaled(param, param.lr_mult * taper * own, wd_mult)
 
-        optimizer.param_dict = {index: shown(param) for index, param in params.items()}
+        optimizer.param_dict = {index: scaled(param) for index, param in params.items()}
         try:
             yield
         finally:
@@ -114,12 +115,12 @@ class Adaptation:
         is_sparse = w.positions is not None or weight.allowance.surplus > 0
         if not (is_sparse and isinstance(w.base, Seeded) and w.base.level is None):
             return
-        left = formulas.share_left(w, weight.full_scale)
+        left = share_left(w, weight.full_scale)
         if left is None:
             # Trained values of unknown origin may be soft already, and twice would ruin them.
             left = 1 if self.recipe.fade else formulas.SOFT
             weight.full_scale = w.base.scale / left
-        # A stair has two formulas, softening's and fading's, which round differently.
+        # Softening and fading compute the same share with different rounding: take this run's.
         left = next((own for own in (before, share) if math.isclose(left, own)), left)
         if share < left:
             weight.slice.assign(edits.with_scaled_base(w, share / left))
