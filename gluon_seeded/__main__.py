@@ -17,7 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     merge.add_argument("file", help="a checkpoint")
     merge.add_argument("out", help="the .params or .safetensors file to write")
     for command in (inspect, merge):
-        command.add_argument("--base", help="a fine-tune's base, if it has moved")
+        command.add_argument("--base", help="where a fine-tune's base is")
     args = parser.parse_args(argv)
     try:
         if args.command == "merge":

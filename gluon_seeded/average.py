@@ -11,7 +11,7 @@ import numpy as np
 from mxnet import gluon
 
 from . import kernels, values
-from ._mx import blocks, parameter
+from ._mx import blocks, origins, parameter
 from .codec import bases, record
 from .core import Matrix, Seeded, edits
 from .interrupts import uninterrupted
@@ -109,12 +109,16 @@ class Average:
 def _packed(mean: Matrix | np.ndarray, param: gluon.Parameter) -> object:
     """For a pickle, which names no private class. It need not name the weight's own base again."""
     if not isinstance(mean, Matrix):
-        return mean
+        held = origins.unchanged(param) if origins.is_tied(param) else None
+        return None if held and np.array_equal(mean, held.values()) else mean
     is_own = bases.tensor_of(mean) is bases.tensor_of(param.slice.matrix)
     return {"record": record.encode(mean), "base": None if is_own else bases.reference(mean)}
 
 
 def _unpacked(mean: Any, param: gluon.Parameter) -> Matrix | np.ndarray:
+    if mean is None:  # the values of its base, which the Parameter still has
+        held = np.asarray(values.value_of(param))
+        return held.astype(np.promote_types(held.dtype, np.float32))
     if not isinstance(mean, dict):
         return mean
     find = param.base_finder() if mean["base"] is None else bases.follow(mean["base"])

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
 from . import kernels
 from .codec import CheckpointError, bases, container, params, record
-from .core import Matrix
+from .core import Matrix, stored
+from .core.stored import Copied
+
+Value = Union[Matrix, Copied, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,89 +36,101 @@ class Tensor:
 
     def __repr__(self) -> str:
         w = self._held
-        kind = f"{_kind(w)}, {len(w.delta):,} stored" if isinstance(w, Matrix) else w.dtype
+        kind = "{}, {:,} stored".format(*_kind(w)) if isinstance(w, Matrix) else w.dtype
         return f"<tensor {w.shape}, {kind}>"
 
 
 class Contents(NamedTuple):
     """What a file holds. Tied names have the same value."""
 
-    values: dict[str, Matrix | np.ndarray]
+    values: dict[str, Value]
     waiting: list[str]
     """The layers that had not run."""
     header: dict[str, Any]
-    finder: bases.Finder
-
-    @property
-    def base_names(self) -> dict[str, tuple[list[str], bool]]:
-        """Each Parameter's names in the base, and whether it is transposed there."""
-        names = self.header.get("base", {}).get("names", {})
-        return {name: ([key, *more], bool(turn)) for name, (key, turn, *more) in names.items()}
+    models: list[stored.Model]
+    """Its bases."""
 
 
 def read(path: container.PathLike, *, base: container.PathLike | None = None) -> dict[str, Tensor]:
     """The tensors of a checkpoint or a `.params` file, by name. This works without MXNet.
 
     Tied names have the same tensor. A file of trainer states has none, and nor has a layer that
-    had not run. `base` is for a fine-tune whose base has moved. Any file that cannot be read raises
+    had not run. `base` says where a fine-tune's base is. Any file that cannot be read raises
     `CheckpointError`.
     """
-    tensors: dict[int, Tensor] = {}
     values = contents(path, base).values
-    return {name: tensors.setdefault(id(value), Tensor(value)) for name, value in values.items()}
+    distinct = {id(value): value for value in values.values()}
+    tensors = {n: Tensor(v.values() if isinstance(v, Copied) else v) for n, v in distinct.items()}
+    return {name: tensors[id(value)] for name, value in values.items()}
 
 
 def inspect(path: container.PathLike, base: container.PathLike | None = None) -> str:
-    """What `python -m gluon_seeded inspect` prints."""
-    saved = contents(path, base)
-    rows, stored, total = [("Name", "Shape", "Kind", "Stored")], 0, 0
+    """What `python -m gluon_seeded inspect` prints. It opens a base only if that is given."""
+    saved = contents(path, base, opens_base=base is not None)
+    rows, held, total = [("Name", "Shape", "Kind", "Stored")], 0, 0
     first_names: dict[int, str] = {}
     for name, w in saved.values.items():
-        kind, count = (_kind(w), len(w.delta)) if isinstance(w, Matrix) else (str(w.dtype), w.size)
+        kind, count = (str(w.dtype), w.size) if isinstance(w, np.ndarray) else _kind(w)
         if (first := first_names.setdefault(id(w), name)) == name:
-            stored, total = stored + count, total + w.size
+            held, total = held + count, total + w.size
         else:
             kind, count = f"tied to {first}", 0
         rows.append((name, "x".join(map(str, w.shape)), kind, f"{count:,}"))
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join(f"{c:{s}{n}}" for c, s, n in zip(row, "<<<>", widths)) for row in rows]
     lines = [*lines, ""] if saved.values else []
-    lines.append(f"{stored:,} of {total:,} values stored, in {os.path.getsize(path):,} bytes.")
+    lines.append(f"{held:,} of {total:,} values stored, in {os.path.getsize(path):,} bytes.")
     lines += [f"{name} has not run yet, and has no values." for name in saved.waiting]
     with container.blaming(path):
+        lines += [f"Its base is {place}." for place in bases.named_in(saved.header)]
         if (trainer := saved.header.get("trainer")) is not None:
             optimizer, rule = trainer["optimizer"]["class"], trainer["selection"]["class"]
             lines.append(f"A trainer after {trainer['steps']:,} steps of {optimizer}, with {rule}.")
     return "\n".join(lines)
 
 
-def _kind(w: Matrix) -> str:
-    return "on a base" if bases.tensor_of(w) else "seeded"
+def _kind(w: Matrix | Copied) -> tuple[str, int]:
+    """With the number of values that the file holds."""
+    if isinstance(w, Copied):
+        return "in the base", 0
+    return "on a base" if bases.tensor_of(w) else "seeded", len(w.delta)
 
 
-def contents(path: container.PathLike, base: container.PathLike | None) -> Contents:
+def contents(
+    path: container.PathLike, base: container.PathLike | None, opens_base: bool = True
+) -> Contents:
     with container.blaming(path), open(path, "rb") as file:
-        if file.peek(2)[:2] == params.MAGIC[:2]:
-            named, finder = params.parse(file).items(), bases.Finder(base)
-            values = {name: _value(name, a, record.is_record(a), finder) for name, a in named}
-            return Contents(values, [], {}, finder)
-        header, stored = container.parse(file)
-        saved = Contents({}, [], header, bases.Finder.for_file(path, header, base))
-        distinct: dict[Any, Matrix | np.ndarray] = {}
+        is_params = file.peek(2)[:2] == params.MAGIC[:2]
+        header, arrays = ({}, container.Arrays()) if is_params else container.parse(file)
+        finder = bases.Finder.for_file(path, header, base)
+        find: record.Find = finder if opens_base else _Absent
+        saved = Contents({}, [], header, finder.models)
+        for name, array in params.parse(file).items() if is_params else ():
+            saved.values[name] = _decoded(name, array, find) if record.is_record(array) else array
+        distinct: dict[Any, Value] = {}
         for name, item in header.get("net", {}).items():
             ((kind, number),) = item.items()
             if kind == "waiting":
                 saved.waiting.append(name)
                 continue
             if (kind, number) not in distinct:
-                is_seeded = {"seeded": True, "dense": False}[kind]
-                distinct[kind, number] = _value(name, stored.get(number), is_seeded, saved.finder)
+                is_record = {"seeded": True, "copied": True, "dense": False}[kind]
+                array = arrays.get(number)
+                distinct[kind, number] = _decoded(name, array, find) if is_record else array
             saved.values[name] = distinct[kind, number]
         return saved
 
 
-def _value(name: str, array: np.ndarray, is_seeded: bool, find: record.Find) -> Matrix | np.ndarray:
+def _decoded(name: str, array: np.ndarray, find: record.Find) -> Matrix | Copied:
+    data = array.tobytes()
     try:
-        return record.decode(array.tobytes(), find) if is_seeded else array
+        return record.decode_copy(data, find) if record.is_copy(data) else record.decode(data, find)
     except CheckpointError as error:
         raise CheckpointError(f"'{name}': {error}") from None
+
+
+class _Absent(stored.Tensor):
+    """Stands for a tensor of a base that is not opened. It cannot be read."""
+
+    def __init__(self, digest: bytes, shape: tuple[int, ...]) -> None:
+        self._digest, self.shape, self.size = digest, shape, math.prod(shape)

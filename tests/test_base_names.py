@@ -62,6 +62,36 @@ def test_a_new_head_takes_the_old_ones_place_in_a_merged_export():
     assert_close(gluon.SymbolBlock.imports("net-symbol.json", "data", "out.params")(X), net(X))
 
 
+@pytest.mark.parametrize("style", ["stripped", "exported"])
+def test_an_added_layer_is_named_as_the_base_names_its_own(style):
+    def build(depth, prefix):
+        net = nn.HybridSequential(prefix)
+        with net.name_scope():
+            net.add(*(nn.Dense(8, in_units=8) for _ in range(depth)))
+        return net
+
+    stock = saved(build(2, "net3_"), X)
+    stock.export("net") if style == "exported" else None
+    stock.collect_params().save("net-0000.params", "net3_") if style == "stripped" else None
+    net = perturb(gs.convert(build(3, "net8_"), 0.5, base="net-0000.params", new="2"))
+    gs.save_checkpoint("tuned", net)
+    gs.merge("tuned", "out.params")
+    longer = build(3, "net3_")
+    longer.collect_params().load("out.params", restore_prefix="net3_" * (style == "stripped"))
+    assert_same_values(longer, net)
+
+
+def test_a_bias_of_another_layer_is_not_matched_by_its_rank():
+    def build(*biases):
+        net = nn.HybridSequential()
+        net.add(*(nn.Dense(8, in_units=8, use_bias=bias) for bias in biases))
+        return net
+
+    saved(build(True, False), X).export("net")
+    with pytest.raises(gs.CheckpointError, match=r"1\.bias is missing"):
+        gs.convert(build(False, True), 0.5, base="net-0000.params")
+
+
 def test_ties():
     stock = saved(tied(), IDS)
     assert_same_values(gs.convert(tied(bias=True), 0.5, base="base.params", new="1"), stock)
@@ -86,11 +116,28 @@ def test_the_file_that_a_net_came_from_is_not_replaced_by_its_deltas():
             save("base.params")
 
 
-def test_a_net_that_only_loaded_a_fine_tune_has_no_base_to_show():
-    saved(Backwards(), X)
-    gs.save_checkpoint("tuned", net := perturb(gs.convert(Backwards(), 0.5, base="base.params")))
-    gs.load_checkpoint("tuned", other := gs.convert(Backwards(), 0.5))
-    assert_same_values(other, net)
+@pytest.mark.parametrize("base", ["base.params", True])
+def test_a_net_that_loaded_a_fine_tune_shows_its_base(base):
+    def build():
+        net = nn.HybridSequential()
+        net.add(nn.Dense(8, in_units=8), nn.LayerNorm(in_channels=8), nn.LayerNorm(in_channels=8))
+        return net
+
+    stock = saved(build(), X)
+    stock.hybridize(False)
+    net = perturb(gs.convert(copy.deepcopy(stock), 0.5, base=base, new="2"))
+    for layer in net[1:]:
+        layer.gamma.set_data(noise(8))
+    gs.save_checkpoint("tuned", net)
+    gs.load_checkpoint("tuned", other := gs.convert(build(), 0.5))
+    stock[2].gamma.set_data(noise(8))
+    for each in (other, pickle.loads(pickle.dumps(copy.deepcopy(other)))):
+        with gs.base_only(each):
+            assert_same_values(each, stock)
+        assert_same_values(each, net)
+
+    net.save_parameters("tuned.params")  # which does not say what the norms held
+    (other := gs.convert(build(), 0.5)).load_parameters("tuned.params")
     with pytest.raises(ValueError, match="given a base="), gs.base_only(other):
         pass
 

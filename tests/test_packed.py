@@ -92,7 +92,9 @@ def test_empty_rows_and_columns_cost_nothing():
     cut=st.integers(0, 30),
 )
 def test_a_forged_record_is_refused_or_sound(edits, cut):
-    body = bytearray(record.encode(clustered(), bits=3 + 3 * (cut % 2))[:-4])
+    w = clustered()
+    w.delta[::50] *= 1000 if cut % 3 else 1
+    body = bytearray(record.encode(w, bits=3 + 3 * (cut % 2))[:-4])
     for at, byte in edits:
         body[at % len(body)] = byte
     body = bytes(body[: len(body) - max(0, cut - 25)])
@@ -122,6 +124,22 @@ def test_files_of_format_2_load_for_ever():
         "Watch",
     ]
     assert gs.summary(fit(*pair, range(7, 20))).stored_values == 200
+
+
+@pytest.mark.parametrize("count", [8, 2000])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_outliers_are_exact_and_cost_the_others_nothing(bits, count):
+    def error(delta):
+        data = record.encode(Matrix.dense(delta), bits=bits)
+        return record.version_of(data), abs(record.decode(data).delta - delta)
+
+    delta = noise(count).asnumpy()
+    far = np.arange(3, count, 400)
+    version, usual = error(delta)
+    delta[far] = 300 * (-3.0) ** np.arange(len(far))
+    newer, found = error(delta)
+    assert (version, newer) == (2, 4)
+    assert not found[far].any() and found.mean() < 1.5 * usual.mean()
 
 
 @pytest.mark.parametrize("bits", [2, 4, 6])

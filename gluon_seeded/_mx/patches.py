@@ -1,25 +1,25 @@
 """The stock methods that offer no hook, each wrapped once.
 
-For a net without seeded weights or buffers, every wrapper only calls the stock method.
+For a net without seeded weights, buffers or a base, every wrapper only calls the stock method.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Callable
 
-from mxnet.gluon import Block, ParameterDict
+from mxnet.gluon import Block, Parameter, ParameterDict
 
-from ..codec import bases
-from ..interrupts import uninterrupted
-from . import blocks
+from . import blocks, origins, params_files
 from .layers import persists
 from .parameter import Virtual
 
 _summary = threading.local()
+_REMOTE = re.compile("(s3|hdfs|viewfs|azure)://")  # MXNet reaches these itself
 
 
 def wraps(owner: type) -> Callable[[Callable[..., Any]], None]:
@@ -47,35 +47,56 @@ def zero_grad(stock: Any, params: ParameterDict) -> None:
 
 
 @wraps(ParameterDict)
-def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> Any:
-    return _loading(params.values(), stock)(params, *args, **kwargs)
+def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> None:
+    load = functools.partial(stock, params, *args, **kwargs)
+    path = args[5] if len(args) > 5 else kwargs.get("filename")
+    params_files.load(params.values(), load, path)
 
 
 @wraps(Block)
-def load_parameters(stock: Any, net: Block, *args: Any, **kwargs: Any) -> Any:
+def load_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> None:
     """A file with no dot in any name is matched to `collect_params()`, transient buffers too."""
     params = blocks.first_names(net)
+    load = functools.partial(stock, net, filename, *args, **kwargs)
     if all(map(persists, params)):
-        return _loading(params, stock)(net, *args, **kwargs)
+        return params_files.load(params, load, filename)
     saved = ParameterDict(net.params.prefix)
     saved.update({name: param for name, param in net.collect_params().items() if persists(param)})
     with _shadowing([net], "collect_params", lambda _: saved):
-        return _loading(params, stock)(net, *args, **kwargs)
+        return params_files.load(params, load, filename)
 
 
 @wraps(ParameterDict)
-def save(stock: Any, params: ParameterDict, filename: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(param, Virtual) for param in params.values()):
-        bases.refuse_overwriting(filename)
-    return stock(params, filename, *args, **kwargs)
+def save(stock: Any, params: ParameterDict, filename: Any, strip_prefix: str = "") -> None:
+    named = {param.name.removeprefix(strip_prefix): param for param in params.values()}
+    # The stock method refuses a wrong prefix before it writes.
+    has_prefix = all(param.name.startswith(strip_prefix) for param in params.values())
+    if has_prefix and _is_for_us(filename, params.values()):
+        return params_files.save(filename, named)
+    return stock(params, filename, strip_prefix)
 
 
 @wraps(Block)
-def save_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock method would empty a base before it wrote records that need it."""
-    if blocks.is_seeded(net):
-        bases.refuse_overwriting(filename)
-    return stock(net, filename, *args, **kwargs)
+def save_parameters(stock: Any, net: Block, filename: Any, deduplicate: bool = False) -> None:
+    if not _is_for_us(filename, blocks.first_names(net)):
+        return stock(net, filename, deduplicate)
+    named = net._collect_params_with_prefix()
+    if deduplicate:  # as in Gluon, a shared Parameter keeps its last name
+        last_names = {param: name for name, param in named.items()}
+        named = {name: param for param, name in last_names.items()}
+    return params_files.save(filename, named)
+
+
+def _is_for_us(filename: Any, params: Collection[Parameter]) -> bool:
+    return any(map(params_files.is_ours, params)) and not _REMOTE.match(str(filename))
+
+
+@wraps(Parameter)
+def __reduce_ex__(stock: Any, param: Parameter, protocol: int) -> Any:
+    reduced = stock(param, protocol)
+    if not origins.is_tied(param) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    return *reduced[:2], origins.pickled_state(param, reduced[2]), *reduced[3:]
 
 
 @contextlib.contextmanager
@@ -88,20 +109,6 @@ def _shadowing(owners: Collection[Block], name: str, method: Callable[..., Any])
     finally:
         for block in owners:
             vars(block).pop(name, None)
-
-
-def _loading(params: Iterable[Any], stock: Callable[..., None]) -> Callable[..., None]:
-    """The stock loaders go Parameter by Parameter, and tell none that the file has ended."""
-    before = {param: param.loads for param in params if isinstance(param, Virtual)}
-
-    @uninterrupted
-    def load(*args: Any, **kwargs: Any) -> None:
-        next(iter(before)).before_loading(list(before))
-        stock(*args, **kwargs)
-        if loaded := [param for param, loads in before.items() if param.loads != loads]:
-            loaded[0].after_loading(loaded)
-
-    return load if before else stock
 
 
 @wraps(Block)

@@ -1,163 +1,132 @@
-"""Opening a pretrained model as a base, and finding a base's tensors again by their content."""
+"""The bases that are in use, and finding a base's tensors again by their content."""
 
 from __future__ import annotations
 
+import functools
 import gc
-import itertools
-import json
 import os
-import stat
-import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, Callable
-
-import numpy as np
+from typing import Any
 
 from ..core import Matrix
-from ..core.stored import KINDS, File, Stored, Tensor
-from . import container, params, safetensors
-from .container import PathLike
+from ..core.stored import Model, Stored, Tensor
+from . import models, places
+from .atomic import PathLike
 from .errors import CheckpointError, require
+from .places import Place
+from .record import Find
 
-_MAX_INDEX = 100_000_000
-_in_use: weakref.WeakSet[Tensor] = weakref.WeakSet()
-
-
-def open_base(path: PathLike) -> dict[str, Tensor]:
-    """The tensors of a `.params` or safetensors file, an index of shards, or a folder with one."""
-    tensors = _open_base(Path(os.path.abspath(os.path.expanduser(path))))
-    for tensor in tensors.values():
-        tensor.siblings = tensors
-    return tensors
-
-
-def _open_base(path: Path) -> dict[str, Tensor]:
-    with container.blaming(path):
-        if path.is_dir():
-            files = [p for p in path.iterdir() if p.name[0] != "."]
-            found = [p for p in files if p.name.endswith(".safetensors.index.json")]
-            found = found or [p for p in files if p.suffix in (".safetensors", ".params")]
-            require(len(found) == 1, f"it is a folder with {len(found)} model files; name one")
-            path = found[0]
-        if path.suffix.lower() != ".json":
-            return _open(path, path)
-        require(
-            _is_file(path) and path.stat().st_size <= _MAX_INDEX, "it is not an index of shards"
-        )
-        homes = json.loads(path.read_bytes()).get("weight_map")
-        require(homes, "it has no weight_map, so it is not an index of shards")
-        for home in homes.values():
-            require(Path(home).name == home, f"its shard '{home}' is not in the same folder")
-    shards = {}
-    for home in dict.fromkeys(homes.values()):
-        with container.blaming(path.parent / home):
-            shards[home] = _open(path.parent / home, path)
-            for name in (name for name in homes if homes[name] == home):
-                require(name in shards[home], f"it has no '{name}', though its index says so")
-    return {name: shards[home][name] for name, home in homes.items()}
-
-
-def _is_file(path: Path) -> bool:
-    return stat.S_ISREG(path.stat().st_mode)
-
-
-def _open(path: Path, origin: Path) -> dict[str, Tensor]:
-    require(_is_file(path), "it is not a regular file")
-    handle = open(path, "rb")  # noqa: SIM115 (closed with the File)
-    file = File(handle, str(path), str(origin))
-    require(
-        handle.peek(8)[:8] != container.MAGIC,
-        "it is a checkpoint; convert on its base, then load it",
-    )
-    places = params.locate(handle) if is_params(file) else safetensors.locate(handle)
-    return {
-        name: Tensor(file, name, *p) for name, p in places.items() if isinstance(p, params.Place)
-    }
-
-
-def is_params(file: File) -> bool:
-    return os.pread(file.handle.fileno(), len(params.MAGIC), 0) == params.MAGIC
-
-
-def spill(arrays: Iterable[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
-    """Tensors with these values, in a temporary file that has no name."""
-    file, tensors = File(tempfile.TemporaryFile(), "a temporary file", None), {}  # noqa: SIM115
-    for name, array in arrays:
-        tensors[name] = Tensor(file, name, array.dtype, array.shape, file.handle.tell())
-        file.handle.write(np.ascontiguousarray(array).data)
-    file.handle.flush()
-    return tensors
+OWN_VALUES = "base-{}.safetensors"
+"""The name of a file with the values of `base=True`."""
+_VARIABLE = "GLUON_SEEDED_BASE"
+_REMEDY = "give its path as base= to convert, load_checkpoint, read or merge"
+_in_use: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def used(tensor: Tensor) -> Tensor:
     """Fix a tensor's identity now, and let files that name it find it."""
-    tensor.digest  # noqa: B018 (it is computed on first use)
-    _in_use.add(tensor)
+    tensor.model.note(tensor)
+    _in_use.add(tensor.model)
     return tensor
 
 
 class Finder:
-    """Finds tensors by digest: at a `base` that the user names, or else in use or at a `guess`."""
+    """Finds tensors by digest: in a `base` that the user names, or else wherever they may be."""
 
-    def __init__(self, base: PathLike | None = None, guesses: Iterable[Any] = ()) -> None:
-        self._is_named = base is not None
-        self._paths = [base] if base is not None else [path for path in guesses if path]
-        self._opened: dict[PathLike, dict[str, Tensor]] = {}
-        self._found: Tensor | None = None
-        self._in_use: dict[bytes, list[Tensor]] | None = None
+    def __init__(
+        self,
+        base: PathLike | None = None,
+        named: Sequence[Place] = (),
+        folders: Sequence[Path] = (),
+        remedy: str = _REMEDY,
+    ) -> None:
+        self._base, self._named, self._folders, self._remedy = base, named, folders, remedy
+        self._opened: dict[Path, Model | CheckpointError] = {}
+        self.models: list[Model] = []
+        """Those in which it has found tensors."""
 
     @classmethod
-    def for_file(cls, path: PathLike, content: Mapping[str, Any], base: PathLike | None) -> Finder:
-        """A checkpoint's base is where it was when that was saved, or beside it."""
-        saved = content.get("base", {}).get("path")
-        return cls(base, [saved, saved and Path(path).parent / Path(saved).name])
-
-    def tensors(self) -> dict[str, Tensor]:
-        """All of the base: the one in which the last digest was found."""
-        if self._found is not None and self._found.siblings:
-            return self._found.siblings
-        return next(self._bases())
+    def for_file(cls, path: PathLike, header: Mapping[str, Any], base: PathLike | None) -> Finder:
+        """For a checkpoint, or with an empty header for a `.params` file."""
+        return cls(base, named_in(header), places.folders_of(path))
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
-        for tensor in self._candidates(digest):
-            # A table may have been given more rows.
-            is_alike = tensor.dtype in KINDS and tensor.shape[1:] == shape[1:]
-            if is_alike and tensor.digest == digest and tensor.is_intact():
-                self._found = tensor
+        if (tensor := self.get(digest, shape)) is not None:
+            return tensor
+        faults = [fault for fault in self._opened.values() if isinstance(fault, CheckpointError)]
+        others = [path for path, found in self._opened.items() if isinstance(found, Model)]
+        cause = f"another base than '{others[0]}'" if others else "a base"
+        if self._base is not None:
+            raise CheckpointError(f"it is a fine-tune of {cause}")
+        if self._named:
+            place = self._named[0]
+            cause += f": it needs {place}" if others else f", which is no longer at {place}"
+        raise CheckpointError(
+            f"it is a fine-tune of {cause}; {self._remedy}" + "".join(f". {f}" for f in faults)
+        )
+
+    def get(self, digest: bytes, shape: tuple[int, ...]) -> Tensor | None:
+        for model in self._candidates(digest):
+            if (tensor := model.find(digest, shape)) is not None:
+                self.models += [model] * (model not in self.models)
                 return used(tensor)
-        raise CheckpointError("it is a fine-tune of another base")
+        return None
 
-    def _candidates(self, digest: bytes) -> Iterator[Tensor]:
-        """Those in use, then the others of their bases, and only then what must be opened."""
-        if self._in_use is None:
-            self._in_use = {}
-            tensors = [] if self._is_named else list(_in_use)
-            for tensor in sorted(tensors, key=lambda t: t.file.origin not in self._paths):
-                self._in_use.setdefault(tensor.digest, []).append(tensor)
-        yield from self._in_use.get(digest, [])
-        held = itertools.chain.from_iterable(self._in_use.values())
-        near = {id(t.siblings): t.siblings for t in held if t.file.origin in self._paths}
-        for base in itertools.chain(near.values(), self._bases()):
-            yield from base.values()
-
-    def _bases(self) -> Iterator[dict[str, Tensor]]:
-        paths = [path for path in self._paths if self._is_named or os.path.exists(path)]
-        where = f", which is no longer at '{self._paths[0]}'" if self._paths else ""
-        remedy = "give its path as base= to convert, load_checkpoint, read or merge"
-        require(paths, f"it is a fine-tune of a base{where}; {remedy}")
+    def _candidates(self, digest: bytes) -> Iterator[Model]:
+        """What the file names goes first: another model may share only some of its tensors."""
+        yield from self.models
+        paths = self._paths
         for path in paths:
-            if path not in self._opened:
-                self._opened[path] = open_base(path)
-            yield self._opened[path]
+            if path not in self._opened and (self._base is not None or os.path.exists(path)):
+                self._opened[path] = self._open(path)
+            if isinstance(model := self._opened.get(path), Model):
+                yield model
+        if self._base is None:
+            names = {Path(place.path).name for place in self._named}
+            others = sorted(_in_use, key=lambda m: not (m.origin and m.origin.name in names))
+            yield from (model for model in others if model.known(digest))
+            yield from others
+
+    @functools.cached_property
+    def _paths(self) -> list[Path]:
+        if self._base is not None:
+            return [models.resolve(self._base)]
+        folders = [*self._folders, Path.cwd()]
+        paths = [path for place in self._named for path in place.guesses(folders)]
+        if not self._named:
+            pattern = OWN_VALUES.format("[0-9a-f]" * 12)
+            paths += (path for folder in self._folders for path in sorted(folder.glob(pattern)))
+        listed = filter(None, os.environ.get(_VARIABLE, "").split(os.pathsep))
+        return list(dict.fromkeys([*paths, *map(models.resolve, listed)]))
+
+    def _open(self, path: Path) -> Model | CheckpointError:
+        """One that is open already need not be hashed again."""
+        for model in list(_in_use):
+            if model.origin and model.origin.name == path.name and model.files[0].is_at(path):
+                is_beside = os.path.realpath(model.origin.parent) == os.path.realpath(path.parent)
+                if is_beside and all(file.is_current() for file in model.files):
+                    return model
+        try:
+            return models.open_model(path)
+        except CheckpointError as fault:
+            if self._base is not None:
+                raise
+            return CheckpointError(str(fault))  # without its traceback, which holds this Finder
+
+
+def named_in(header: Mapping[str, Any]) -> list[Place]:
+    base = header.get("base", {})
+    return [Place.parse(fields) for fields in (base, *base.get("others", [])) if fields.get("path")]
 
 
 class Own:
-    """Finds only the tensor that a weight is on, or if it is on none, whatever `other` does."""
+    """Finds only the tensor that a Parameter is on, or if it is on none, whatever `other` does."""
 
-    def __init__(self, w: Matrix | None, other: Finder) -> None:
-        self._tensor, self._other = tensor_of(w), other
+    def __init__(self, held: Matrix | Tensor | None, other: Find) -> None:
+        self._tensor, self._other = held if isinstance(held, Tensor) else tensor_of(held), other
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
         if self._tensor is None:
@@ -169,44 +138,86 @@ class Own:
         return self._tensor
 
 
-def tensor_of(value: Any) -> Tensor | None:
+def tensor_of(value: object) -> Tensor | None:
     return (
         value.base.tensor if isinstance(value, Matrix) and isinstance(value.base, Stored) else None
     )
 
 
-def reference(w: Matrix) -> Any:
-    """How a pickle names a weight's base, in built-in and NumPy types."""
+class Reference:
+    """Stands for a tensor in a copy. In a pickle it becomes built-in and NumPy types."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __deepcopy__(self, _: dict) -> Reference:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        if (origin := self.tensor.model.origin) is None:
+            return tuple, ([self.tensor.values(), self.tensor.name],)
+        return list, ([place.plain() for place in places.of(origin)],)
+
+    def for_worker(self) -> tuple[type, tuple]:
+        """What `multiprocessing` sends stays on this machine, so it may hold the whole path."""
+        origin = self.tensor.model.origin
+        return self.__reduce__() if origin is None else (str, (str(origin),))
+
+
+ForkingPickler.register(Reference, Reference.for_worker)
+
+
+def reference(w: Matrix) -> Reference | None:
+    """How a pickle or a copy names a weight's base."""
     tensor = tensor_of(w)
-    return tensor and (tensor.file.origin or (tensor.values(), tensor.name))
+    return None if tensor is None else Reference(tensor)
 
 
-def follow(named: Any) -> Callable[[bytes, tuple[int, ...]], Tensor]:
-    """Finds the base that `reference` named."""
-    if not isinstance(named, tuple):
-        return Finder(guesses=[named])
-    values, name = named  # of a base that has no file
-    return lambda *_: used(spill([(name, values)])[name])
+def follow(named: Reference | tuple | list | str | None) -> Find:
+    """Finds the tensor that a `Reference` stood for."""
+    if isinstance(named, Reference):
+        return lambda *_: named.tensor
+    if isinstance(named, tuple):
+        values, name = named
+        return lambda *_: used(models.spill([(name, values)]).tensors[name])
+    found = [Place(named)] if isinstance(named, str) else list(map(Place.parse, named or []))
+    remedy = f"a pickle takes no base=, so set the environment variable {_VARIABLE} to its path"
+    names = {Path(place.path).name for place in found}
+
+    def find(digest: bytes, shape: tuple[int, ...]) -> Tensor:
+        # Each weight is unpickled by itself, and must not search the disk again.
+        near = (m.known(digest) for m in list(_in_use) if m.origin and m.origin.name in names)
+        return next(filter(None, near), None) or Finder(named=found, remedy=remedy)(digest, shape)
+
+    return find
 
 
 def refuse_overwriting(path: PathLike) -> None:
-    def is_a_base() -> bool:
-        files, real = {tensor.file for tensor in list(_in_use)}, os.path.realpath(path)
-        return any(
-            f.is_at(path) or (f.origin and os.path.realpath(f.origin) == real) for f in files
-        )
+    # A net that has been dropped may not have been freed yet, and freeing one may drop more.
+    for attempt in range(3):
+        if attempt:
+            gc.collect()
+        if not _is_a_base(path) and not _is_the_only_copy(path):
+            return
+    raise ValueError(f"'{os.fspath(path)}' is the base of a net, and is never written")
 
-    def is_the_only_copy() -> bool:
-        """Whether it holds the values of a net that was converted with `base=True`."""
-        wanted = {(t.shape, t.digest) for t in list(_in_use) if t.file.origin is None}
-        try:
-            held = open_base(path).values() if wanted and os.path.isfile(path) else []
-        except CheckpointError:
-            return False
-        shapes = {shape for shape, _ in wanted if len(shape) > 1}
-        return any(t.shape in shapes and (t.shape, t.digest) in wanted for t in held)
 
-    if is_a_base() or is_the_only_copy():
-        gc.collect()  # a net that has been dropped may not have been freed yet
-        if is_a_base() or is_the_only_copy():
-            raise ValueError(f"'{os.fspath(path)}' is the base of a net, and is never written")
+def _is_a_base(path: PathLike) -> bool:
+    files, real = [file for model in list(_in_use) for file in model.files], os.path.realpath(path)
+    return any(f.path and (f.is_at(path) or os.path.realpath(f.path) == real) for f in files)
+
+
+def _is_the_only_copy(path: PathLike) -> bool:
+    """Whether it holds the values of a net that was converted with `base=True`."""
+    own = _matrices(model for model in list(_in_use) if model.origin is None)
+    try:
+        held = _matrices([models.open_model(path)] if own and os.path.isfile(path) else [])
+        shapes = {tensor.shape for tensor in own} & {tensor.shape for tensor in held}
+        wanted = {tensor.digest for tensor in own if tensor.shape in shapes}
+        return any(tensor.shape in shapes and tensor.digest in wanted for tensor in held)
+    except CheckpointError:
+        return False
+
+
+def _matrices(among: Iterable[Model]) -> list[Tensor]:
+    return [tensor for model in among for tensor in model.tensors.values() if tensor.shape[1:]]

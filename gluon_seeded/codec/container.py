@@ -6,24 +6,20 @@ import contextlib
 import json
 import math
 import os
-import secrets
-import stat
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, Union
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from .atomic import PathLike, replacing
 from .errors import CheckpointError, require, require_version
 
 MAGIC = b"\x89GSEED\r\n"
-VERSION = 3
+VERSION = 4
 _HEAD = struct.Struct("<8sIIQ")
 _DTYPES = ("<f2", "<f4", "<f8", "|i1", "|u1", "<u2", "<i4", "<i8", "|b1")
-
-PathLike = Union[str, "os.PathLike[str]"]
 
 
 class Arrays(list):
@@ -44,46 +40,25 @@ class Arrays(list):
 def write(
     path: PathLike, content: dict[str, Any], arrays: Sequence[np.ndarray], version: int = 1
 ) -> None:
-    """Replace the file at `path` in one step, or leave it as it was.
+    """Replace the file at `path` in one step, or leave it as it was."""
+    with replacing(path) as file:
+        dump(file, content, arrays, version)
 
-    `version` is the oldest that has all that the content uses.
-    """
+
+def dump(
+    file: BinaryIO, content: dict[str, Any], arrays: Sequence[np.ndarray], version: int
+) -> None:
+    """`version` is the oldest that has all that the content uses."""
     table = [[array.dtype.str, array.shape] for array in arrays]
     header = json.dumps({**content, "arrays": table}, separators=(",", ":")).encode()
     length = _HEAD.size + len(header) + sum(array.nbytes for array in arrays) + 4
     checksum = 0
-    with replacing(path) as file:
-        parts: list[Any] = [_HEAD.pack(MAGIC, version, len(header), length), header]
-        for part in parts + [array.ravel() for array in arrays]:
-            file.write(part)
-            checksum = zlib.crc32(part, checksum)
-        file.write(struct.pack("<I", checksum))
-
-
-@contextlib.contextmanager
-def replacing(target: PathLike) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `target` once it is whole."""
-    path = Path(os.path.realpath(target))
-    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if path.exists():
-                os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-    # The rename itself survives a power cut only once its folder is synced.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    parts: list[Any] = [_HEAD.pack(MAGIC, version, len(header), length), header]
+    for part in parts + [array.ravel() for array in arrays]:
+        file.write(part)
+        checksum = zlib.crc32(part, checksum)
+    file.write(struct.pack("<I", checksum))
+    file.flush()
 
 
 @contextlib.contextmanager

@@ -14,6 +14,29 @@ from .errors import CheckpointError, require
 
 _RANGE = struct.Struct("<Bff")
 _FITTED = 4  # up to this many bits, the levels are fitted to the deltas
+_FAR = 6  # times the size that nine in ten deltas stay under: ten standard deviations of a normal
+
+
+def without_outliers(delta: np.ndarray) -> tuple[np.ndarray, bytes]:
+    """The deltas to quantize, and exact copies of any that would stretch the levels far apart."""
+    sizes = np.abs(delta[delta != 0]).astype(np.float64)
+    usual = int(0.9 * (len(sizes) - 1))
+    limit = _FAR * np.partition(sizes, usual)[usual] if len(sizes) else 0
+    is_far = np.abs(delta.astype(np.float64)) > limit
+    if not is_far.any():
+        return delta, b""
+    entries, near = np.flatnonzero(is_far), delta[~is_far]
+    parts = struct.pack("<I", len(entries)), _gaps(entries), delta[is_far].astype("<f4").tobytes()
+    return delta.clip(near.min(), near.max()), b"".join(parts)
+
+
+def outliers(data: memoryview, count: int) -> tuple[np.ndarray, np.ndarray, memoryview]:
+    """The entries and deltas that `without_outliers` set aside, and the bytes after them."""
+    stream = _Stream(data)
+    number = int(stream.take(4).view("<u4")[0])
+    require(0 < number <= min(count, len(data) // 4), "it has too many outliers")
+    entries = stream.numbers(number, count)
+    return entries, stream.take(4 * number).view("<f4"), stream.data
 
 
 def encode(w: Matrix, bits: int) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter
 
-from .._mx import arrays, blocks, parameter, routes
+from .._mx import arrays, blocks, origins, parameter, routes
 from ..nn import Buffer, VariationalDense
 from ..nn.layer import SeededLayer
 from ..weight import SeededWeight
@@ -30,6 +30,7 @@ def to_dense(net: Block) -> Block:
     carrying.check_patches("to_dense", net, set(seeded))
     params = {weight: _as_parameter(weight) for weight in seeded}
     twin = blocks.clone(net, params, {params[w]: carrying.attributes(w) for w in seeded})
+    origins.untie(blocks.parameters(twin))
     for _, block in blocks.walk(twin):
         if type(block) is VariationalDense:
             for name in {"log_variance", "bias_log_variance"} & set(blocks.own_parameters(block)):

@@ -6,11 +6,14 @@ one past the end of a shortened file kills the process.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import os
 import time
 import weakref
+from collections.abc import Iterable
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -18,20 +21,22 @@ import numpy as np
 from .. import kernels
 from ..kernels import TILE, block, spans
 from ..kernels.block import Block
+from . import dtypes
+from .dtypes import BFLOAT16
 
-BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 KINDS = {np.dtype("<f4"): block.FLOAT32, np.dtype("<f2"): block.FLOAT16, BFLOAT16: block.BFLOAT16}
+"""The types that the kernels read as they are."""
 _TICK = 0.02  # seconds within which two writes may leave the same timestamp
 
 
 class File:
     """An open file. Renaming another over it, or deleting it, has no effect on what it holds."""
 
-    def __init__(self, handle: IO[bytes], name: str, origin: str | None) -> None:
-        self.handle, self.name = handle, name
-        self.origin = origin
-        """What the user named: this file, or the index that lists it. None for a temporary one."""
+    def __init__(self, handle: IO[bytes], path: Path | None) -> None:
+        self.handle, self.path = handle, path
+        self.name = "a temporary file" if path is None else str(path)
         weakref.finalize(self, handle.close)
+        self._first_stamp = self.stamp()
 
     def stamp(self) -> tuple[int, ...]:
         status = os.fstat(self.handle.fileno())
@@ -42,15 +47,21 @@ class File:
             os.stat(path), os.fstat(self.handle.fileno())
         )
 
+    def is_current(self) -> bool:
+        """Whether opening its path again would give the same."""
+        return self.path is not None and self.is_at(self.path) and self.stamp() == self._first_stamp
+
 
 class Tensor:
     """A row-major array in a file. Every read checks that it still holds what it first did."""
 
+    model: Model
+
     def __init__(self, file: File, name: str, dtype: np.dtype, shape: tuple[int, ...], offset: int):
         self.file, self.name, self.dtype, self.shape = file, name, dtype, shape
-        self.size, self._offset = math.prod(shape), offset
-        self.siblings: dict[str, Tensor] = {}
-        """All the tensors of its base."""
+        self.size = math.prod(shape) * dtypes.bits(dtype) // (8 * dtype.itemsize)
+        """Its values, or its bytes if those hold several each."""
+        self._offset = offset
         self._digest: bytes | None = None
         self._stamp: tuple[int, ...] = ()
 
@@ -88,10 +99,7 @@ class Tensor:
 
     def values(self) -> np.ndarray:
         """All of it, in a type that NumPy computes with."""
-        values = self.read(0, self.size)
-        return (
-            Block.of(values, block.BFLOAT16).floats() if self.dtype == BFLOAT16 else values
-        ).reshape(self.shape)
+        return dtypes.widened(self.read(0, self.size)).reshape(self.shape)
 
     def _raw(self, start: int, count: int) -> np.ndarray:
         values, held = np.empty(count, self.dtype), max(0, min(count, self.size - start))
@@ -105,11 +113,10 @@ class Tensor:
 
     def _hash(self) -> tuple[tuple[int, ...], bytes]:
         age = time.time() - self.file.stamp()[2] / 1e9
-        time.sleep(_TICK - age if self.file.origin and 0 <= age < _TICK else 0)
-        stamp, digest = (
-            self.file.stamp(),
-            hashlib.sha256(f"{self.dtype.str}{list(self.shape)}".encode()),
-        )
+        time.sleep(_TICK - age if self.file.path and 0 <= age < _TICK else 0)
+        is_small = self.dtype in dtypes.SMALL.values()  # NumPy's string is the same for all those
+        kind = dtypes.name(self.dtype) if is_small else self.dtype.str
+        stamp, digest = self.file.stamp(), hashlib.sha256(f"{kind}{list(self.shape)}".encode())
         for span in spans(0, self.size, 2 * TILE):
             digest.update(self._raw(span.start, span.stop - span.start).view(np.uint8).data)
         return stamp, digest.digest()[:12]
@@ -119,6 +126,60 @@ class Tensor:
             f"The base '{self.file.name}' was changed or cut short while in use, or cannot be "
             f"read: '{self.name}' no longer holds its values. Deltas can still be saved."
         )
+
+
+class Model:
+    """All the tensors of a base, in one file or in shards."""
+
+    def __init__(self, tensors: Iterable[Tensor], files: list[File]) -> None:
+        self.tensors, self.files = {tensor.name: tensor for tensor in tensors}, files
+        self.origin = files[0].path
+        """Its file, or the index of its shards. None for a temporary file."""
+        self.twin: Model | None = None
+        """Where its values were last found or written for a saved file, which needs them there."""
+        self._known: dict[bytes, Tensor] = {}
+        self._unsearched: dict[tuple[int, ...], list[Tensor]] = {}
+        for tensor in reversed(self.tensors.values()):
+            tensor.model = self
+            self._unsearched.setdefault(tensor.shape[1:], []).append(tensor)
+
+    def note(self, tensor: Tensor) -> None:
+        """Hash a tensor now, so that `known` has it."""
+        self._known.setdefault(tensor.digest, tensor)
+
+    def known(self, digest: bytes) -> Tensor | None:
+        tensor = self._known.get(digest)
+        return tensor if tensor is not None and tensor.is_intact() else None
+
+    def find(self, digest: bytes, shape: tuple[int, ...]) -> Tensor | None:
+        """All searches together hash each tensor at most once."""
+        candidates = self._unsearched.get(shape[1:], [])  # a table may have been given more rows
+        while candidates and digest not in self._known:
+            with contextlib.suppress(RuntimeError):  # one that was cut short is not it
+                self.note(candidates[-1])
+            candidates.pop()
+        return self.known(digest)
+
+
+class Copied(NamedTuple):
+    """The values that an ordinary Parameter takes from a tensor."""
+
+    tensor: Tensor
+    is_turned: bool
+    dtype: np.dtype
+    """The Parameter's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape[:: -1 if self.is_turned else 1]
+
+    @property
+    def size(self) -> int:
+        return self.tensor.size
+
+    def values(self) -> np.ndarray:
+        values = self.tensor.values().astype(self.dtype, copy=False)
+        return np.ascontiguousarray(values.T) if self.is_turned else values
 
 
 class Stored(NamedTuple):
@@ -143,16 +204,14 @@ class Stored(NamedTuple):
 
     def block(self, start: int, count: int) -> Block:
         if not self.is_turned:
-            return Block.of(self.tensor.read(start, count), KINDS[self.tensor.dtype])
+            return _block(self.tensor.read(start, count))
         cols, rows = self.tensor.shape
         first, last = start // cols, -(-(start + count) // cols)
         values = np.empty((last - first, cols), self.tensor.dtype)
         for span in spans(0, cols, 8 * TILE // rows):
             part = self.tensor.read(span.start * rows, (span.stop - span.start) * rows)
             values[:, span] = part.reshape(-1, rows)[:, first:last].T
-        return Block.of(
-            values.reshape(-1)[start - first * cols :][:count], KINDS[self.tensor.dtype]
-        )
+        return _block(values.reshape(-1)[start - first * cols :][:count])
 
     def fill(self, start: int, out: np.ndarray) -> None:
         self.block(start, len(out)).fill(0, out)
@@ -171,3 +230,9 @@ class Stored(NamedTuple):
                 places[first:end] - start, found
             )
             out[order[first:end]] = found
+
+
+def _block(values: np.ndarray) -> Block:
+    if values.dtype not in KINDS:
+        values = dtypes.widened(values).astype(np.float32, copy=False)
+    return Block.of(values, KINDS[values.dtype])

@@ -1,0 +1,115 @@
+"""What a net knows of its base, into a checkpoint's header and back.
+
+`convert` leaves two notes on a Parameter: `base_name`, its names in the base, and `base_values`,
+an ordinary Parameter's `Origin`. A weight on the base has None there, if the others' are all known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mxnet.gluon import Parameter
+
+from ..codec import bases, names
+from ..codec.atomic import PathLike
+from ..codec.names import Names
+from ..codec.needs import Needs
+from ..core.stored import Copied, Model, Tensor
+from . import origins
+from .origins import Origin
+from .parameter import Virtual
+
+Named = Mapping[str, Parameter]
+Notes = dict[Parameter, dict[str, Any]]
+
+
+class Saving:
+    """The part of a checkpoint that is about its base."""
+
+    def __init__(self, path: PathLike, named: Named, base: PathLike | None) -> None:
+        self._named = named
+        first_names = {named[name]: name for name in reversed(list(named))}
+        weights = {p: t for p in first_names if isinstance(p, Virtual) and (t := origins.tensor(p))}
+        origins.retie(first_names, next((tensor.model for tensor in weights.values()), None))
+        copies = {param: copy for param in first_names if (copy := origins.unchanged(param))}
+        needed = [*weights.values(), *(copy.tensor for copy in copies.values())]
+        # `base_only` needs those of trained Parameters too.
+        nameless = [t for t in map(origins.tensor, first_names) if t and not t.model.origin]
+        self.needs = Needs(path, needed and [*needed, *nameless], base)
+        for param, tensor in weights.items():
+            if not self.needs.has(tensor):
+                raise ValueError(f"'{base}' is not the base of this net: it lacks {param.name}")
+        self.copies = {param: copy for param, copy in copies.items() if self.needs.has(copy.tensor)}
+        """The ordinary Parameters whose values stay in the base."""
+        self._weights = weights
+
+    def header(self) -> dict[str, Any] | None:
+        if not self._weights and not self.copies:
+            return None
+        notes = {name: getattr(param, "base_name", None) for name, param in self._named.items()}
+        known = {
+            name: Names.parse(n) for name, n in notes.items() if n is not None and None not in n
+        }
+        header = {**self.needs.header(), **names.describe(known)}
+        values = [getattr(param, "base_values", None) for param in self._named.values()]
+        is_known = all(hasattr(weight, "base_values") for weight in self._weights)
+        if is_known and not any(isinstance(each, np.ndarray) for each in values):
+            header["tuned"] = {
+                name: origin.tensor.digest.hex()
+                for name, param in self._named.items()
+                if (origin := origins.of(param)) and param not in self.copies
+            }
+        return header
+
+
+def incoming(
+    named: Named, header: Mapping[str, Any], values: Mapping[Parameter, Any]
+) -> Notes | None:
+    """The notes that a checkpoint gives a net. None if the net's own stay, which `convert` made."""
+    on_base = [param for param in named.values() if origins.tensor(param)]
+    if on_base and ("base" in header or not any(isinstance(p, Virtual) for p in on_base)):
+        return None
+    known, notes = names.read(header), Notes({param: {} for param in named.values()})
+    weights = {param: t for param, value in values.items() if (t := bases.tensor_of(value))}
+    copies = {param: value for param, value in values.items() if isinstance(value, Copied)}
+    tensors = [*weights.values(), *(copy.tensor for copy in copies.values())]
+    models = list(dict.fromkeys(tensor.model for tensor in tensors))
+    digests = header.get("base", {}).get("tuned")
+    is_complete = digests is not None or bool(known)
+    for name, param in named.items():
+        own = known.get(name, Names(()))
+        if name in known:
+            notes[param]["base_name"] = own.plain()
+        if isinstance(param, Virtual) or param in copies:
+            continue
+        shape = values[param].shape[:: -1 if own.is_turned else 1]
+        if digests is None:  # an older file, which has only the names
+            tensor = _by_name(models, own, shape)
+        elif name in digests:
+            found = (model.find(bytes.fromhex(digests[name]), shape) for model in models)
+            is_complete &= (tensor := next(filter(None, found), None)) is not None
+        else:
+            continue
+        if tensor is not None:
+            notes[param]["base_values"] = Origin(bases.used(tensor), own.is_turned)
+    for param in weights if is_complete else ():
+        notes[param]["base_values"] = None
+    return notes
+
+
+def _by_name(models: list[Model], own: Names, shape: tuple[int, ...]) -> Tensor | None:
+    found = (model.tensors.get(key) for model in models for key in own.keys)
+    return next((tensor for tensor in found if tensor and tensor.shape == shape), None)
+
+
+def give(notes: Notes | None, copies: Mapping[Parameter, Copied]) -> None:
+    for param, own in (notes or {}).items():
+        for name in ("base_name", "base_values"):
+            vars(param).pop(name, None)
+        vars(param).update(own)
+    for param, copy in copies.items():
+        if origins.of(param) is None:
+            origins.tie(param, copy.tensor, copy.is_turned)
