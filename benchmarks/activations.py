@@ -1,48 +1,120 @@
-"""ResNet-18 on 16 images of 224x224, where activations are most of the memory."""
+"""The model zoo on 16 full-size images, where activations are most of the memory.
+
+A side takes five steps under a Recipe, the last of which reselects, and then the timed ones.
+"""
 
 from __future__ import annotations
 
+import argparse
+import statistics
+import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from common import in_turns, print_table, resident_mb, serve, speedup
-from nets import chain
-from works import Work, gluon_net, gluon_step
 
 import gluon_seeded as gs
 
-WORK = Work("", "resnet", 0.05, (16, 3, 224, 224))
-SIDES, ROUNDS = ("stock", "seeded", "recomputed"), 5
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+
+BATCH, BUDGET = 16, 0.05
+NETS = [
+    "alexnet",
+    "vgg16",
+    "vgg11_bn",
+    "squeezenet1.1",
+    "inceptionv3",
+    "densenet121",
+    "mobilenet1.0",
+    "mobilenetv2_1.0",
+    "resnet18_v1",
+    "resnet50_v1",
+    "resnet50_v2",
+    "own_resnet50",
+]
 
 
-def measure(side: str) -> Iterator[float]:
-    """Warm up, then give the seconds of each round, and then the peak megabytes."""
-    baseline, net = resident_mb(), gluon_net(WORK)
-    if side == "recomputed":
-        layers = list(net.features)
-        parts = chain(*layers[:2]), chain(*layers[2:4]), *(b for s in layers[4:8] for b in s)
-        net.features = chain(*map(gs.recompute, parts), layers[8])
-    x = np.random.default_rng(0).standard_normal(WORK.shape, np.float32)
-    step, trainer = gluon_step(WORK, "stock" if side == "stock" else "seeded", x, net)
-    step()
-    yield 0
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        step()
-        yield time.perf_counter() - start
+class Bottleneck(nn.HybridBlock):
+    """A residual block as GluonCV's users write theirs, with each layer as an attribute."""
+
+    def __init__(self, width: int, stride: int, projects: bool) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2D(width, 1, stride, use_bias=False), nn.BatchNorm()
+        self.conv2, self.bn2 = nn.Conv2D(width, 3, 1, 1, use_bias=False), nn.BatchNorm()
+        self.conv3, self.bn3 = nn.Conv2D(4 * width, 1, use_bias=False), nn.BatchNorm()
+        self.relu, self.shortcut = nn.Activation("relu"), nn.HybridSequential()
+        if projects:
+            self.shortcut.add(nn.Conv2D(4 * width, 1, stride, use_bias=False), nn.BatchNorm())
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        y = self.relu(self.bn1(self.conv1(x)))
+        y = self.relu(self.bn2(self.conv2(y)))
+        return self.relu(self.bn3(self.conv3(y)) + self.shortcut(x))
+
+
+def build(name: str) -> gluon.Block:
+    if name != "own_resnet50":
+        return gluon.model_zoo.vision.get_model(name)
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(64, 7, 2, 3, use_bias=False), nn.BatchNorm(), nn.Activation("relu"))
+    net.add(nn.MaxPool2D(3, 2, 1))
+    for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        net.add(Bottleneck(width, 1 if width == 64 else 2, True))
+        net.add(*(Bottleneck(width, 1, False) for _ in range(count - 1)))
+    net.add(nn.GlobalAvgPool2D(), nn.Dense(1000))
+    return net
+
+
+def recompute_residual_blocks(block: gluon.Block) -> None:
+    if type(block).__name__.startswith(("Bottleneck", "BasicBlock")):
+        gs.recompute(block)
+
+
+def measure(name: str, side: str) -> Iterator[list[float]]:
+    """The seconds of one step after another, each with the peak megabytes so far."""
+    baseline, net, size = resident_mb(), build(name), 299 if name == "inceptionv3" else 224
+    x = nd.array(np.random.default_rng(0).standard_normal((BATCH, 3, size, size), np.float32))
+    labels, loss_function = nd.arange(BATCH), gluon.loss.SoftmaxCrossEntropyLoss()
     if side != "stock":
-        trainer.selection = gs.Regrow(1)
-    step()
-    yield resident_mb("VmHWM") - baseline
+        gs.convert(net, BUDGET, sample=x[:1])
+    if side == "recomputed":
+        net.apply(recompute_residual_blocks)
+    net.initialize(mx.init.Xavier())
+    net.hybridize(static_alloc=True, static_shape=True)
+    arguments = net.collect_params(), "adam", {"learning_rate": 1e-4}
+    if side == "stock":
+        trainer = gluon.Trainer(*arguments)
+    else:
+        trainer = gs.Trainer(*arguments, recipe=gs.Recipe(1000))
+    while True:
+        start = time.perf_counter()
+        with autograd.record():
+            loss = loss_function(net(x), labels)
+        loss.backward()
+        trainer.step(BATCH)
+        nd.waitall()
+        yield [time.perf_counter() - start, resident_mb("VmHWM") - baseline]
 
 
 if __name__ == "__main__":
     serve(measure)
-    found = in_turns([[side] for side in SIDES], ROUNDS + 2)
-    _, *stock, most = found[0]
-    rows = (
-        [side, f"{mb:.0f}", f"{mb / most:.0%}", speedup(stock, seconds)]
-        for side, (_, *seconds, mb) in zip(SIDES, found)
-    )
-    print_table(["Side", "Peak MB", "Of stock's", "Speed, x stock's"], rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=NETS)
+    parser.add_argument("--steps", type=int, default=10, help="the 5th and the 10th reselect")
+    args, rows = parser.parse_args(), []
+    for name in args.only:
+        sides = ["stock", "seeded", "recomputed"][: 2 + ("resnet" in name)]
+        runs = np.array(in_turns([[name, side] for side in sides], args.steps))
+        seconds, peaks = runs[:, 5:9, 0], runs[:, -1, 1]
+        row = [name, f"{peaks[0]:.0f}", f"{statistics.median(seconds[0]):.1f}"]
+        row += f"{peaks[1] / peaks[0]:.2f}", speedup(seconds[0], seconds[1])
+        if len(sides) > 2:
+            row += f"{peaks[2] / peaks[0]:.2f}", speedup(seconds[2], seconds[1])
+        rows.append(row + [""] * (7 - len(row)))
+        print(*row, sep="  ", file=sys.stderr, flush=True)
+    head = ["Net", "Stock, MB", "Stock, s", "Memory, x stock's", "Speed, x stock's"]
+    print_table([*head, "Recomputed: memory, x stock's", "Its time, x not recomputing"], rows)

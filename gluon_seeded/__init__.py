@@ -30,11 +30,12 @@ else:
     from .average import Average
     from .checkpoint import load_checkpoint, save_checkpoint
     from .conversion import base_only, convert, set_budget, to_dense
-    from .recomputing import recompute
+    from .conversion.custom import blank  # noqa: F401 (pickles name it)
     from .report import summary
+    from .tape.wrapper import Forward, recompute, regenerate  # noqa: F401 (pickles name Forward)
     from .training import Recipe, Trainer
     from .values import copy_weights
-    from .weight import SeededWeight, get_weight, regenerate
+    from .weight import SeededWeight, get_weight
 
     from . import _legacy  # noqa: F401  # isort: skip
 

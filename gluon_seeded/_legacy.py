@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import zlib
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from mxnet import gluon, nd
 from ._mx import statistics
 from .average import Average
 from .codec import container, record
+from .conversion.custom import blank
 from .core import Matrix, Seeded
 from .selection import DropBack, Fixed, Regrow, Swap
+from .tape.wrapper import Forward, upgraded, wrap
 from .training import Recipe, Trainer, pickling
 from .weight import SeededWeight
 
@@ -76,6 +78,33 @@ class _Weight(SeededWeight):
         state.update(record=state["_slice"], _slice=None, _grad=None)
         del state["watchers"]
         self.__setstate__(state)
+
+
+# Wrapped blocks, whose `forward` was a partial of one of two functions
+
+
+def _releasing(block: gluon.Block) -> Forward:
+    forward = Forward(block, None)
+    forward.releases = True
+    return forward
+
+
+def _recomputing(block: gluon.Block, inner: Any, calls: list[int]) -> Forward:
+    inner = upgraded(inner)
+    forward = inner if isinstance(inner, Forward) else Forward(block, inner)
+    forward.needs_arrays, forward.calls = True, calls[0]
+    return forward
+
+
+def _old_forward(module: str, upgrade: Callable[..., Forward], bound: int) -> Fields:
+    """Unpickling a partial runs no code of ours, so its first call upgrades the block."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrap(args[0])(*args[bound:], **kwargs)
+
+    forward.__module__, forward.__qualname__ = f"{__package__}.{module}", "_forward"
+    vars(forward)["upgrade"] = upgrade
+    return {"_forward": forward}
 
 
 # Trainers
@@ -212,11 +241,13 @@ NAMES: dict[str, Fields] = {
     "_mx.arrays": {"Shared": _Shared},
     "average": {"Average": Average},
     "codec.record": {"Record": _Record},
+    "conversion.custom": {**_old_forward("conversion.custom", _releasing, 1), "_blank": blank},
     "conversion.to_dense": {"_already_complete": tuple},
     "core.base": {"Seeded": _Seeded},
     "core.matrix": {"Matrix": _Matrix},
     "kernels.tensor": {"Tensor": _Tensor},
     "recipe": {"Recipe": Recipe},
+    "recomputing": _old_forward("recomputing", _recomputing, 3),
     "selection.dropback": {"DropBack": DropBack},
     "selection.regrow": {"Regrow": Regrow},
     "selection.rule": {"Fixed": Fixed, "Swap": Swap},

@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 from gluon_seeded import kernels
 from gluon_seeded._mx import graph
+from gluon_seeded.tape import saved
 
 import mxnet as mx
 
@@ -46,5 +47,11 @@ def repeatable():
 def nodes(monkeypatch):
     """One item for each node of ours that is recorded."""
     seen, record = [], graph.record
-    monkeypatch.setattr(graph, "record", lambda *args: (seen.append(1), record(*args)))
+    monkeypatch.setattr(graph, "record", lambda *args: seen.append(1) or record(*args))
     return seen
+
+
+@pytest.fixture
+def sharing(monkeypatch):
+    """Treat small arrays as large ones are treated: shared, borrowed and remade."""
+    monkeypatch.setattr(saved, "LARGE", 1)

@@ -161,3 +161,19 @@ def chain_twins(build, x, kind=gluon.nn.HybridSequential):
 def assert_same_state(net, stock):
     for ours, theirs in zip(values(net), values(stock)):
         assert_close(ours, theirs)
+
+
+class Residual(gluon.HybridBlock):
+    """A residual block as GluonCV writes them."""
+
+    def __init__(self, channels, stride=1, downsample=False):
+        super().__init__()
+        nn = gluon.nn
+        self.conv1, self.bn1 = nn.Conv2D(channels, 3, stride, 1, use_bias=False), nn.BatchNorm()
+        self.conv2, self.bn2 = nn.Conv2D(channels, 1, use_bias=False), nn.BatchNorm()
+        self.relu = nn.Activation("relu")
+        self.shortcut = nn.Conv2D(channels, 1, stride, use_bias=False) if downsample else None
+
+    def hybrid_forward(self, F, x):
+        y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        return F.Activation(y + (x if self.shortcut is None else self.shortcut(x)), "relu")

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 from pathlib import Path
 
@@ -24,10 +25,11 @@ LAYERS = [
     "reader merging __main__",
     "_mx",
     "weight",
+    "tape",
     "ops",
     "nn rnn",
     "training",
-    "demo report plot conversion checkpoint values average recomputing _legacy",
+    "demo report plot conversion checkpoint values average _legacy",
     "__init__",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -55,6 +57,11 @@ def test_imports_point_down_and_form_no_cycle():
     assert [pair for pair in upward if pair[0][0] != "demo"] == []  # the demo is a user
 
 
+def derives_from_mxnet(module, name):
+    kind = getattr(importlib.import_module(".".join([gs.__name__, *module])), name)
+    return any(base.__module__.startswith("mxnet.") for base in kind.__mro__)
+
+
 def test_only_mx_touches_what_is_private_to_mxnet():
     root = Path(mx.__file__).parent
     files = [*root.glob("gluon/*.py"), *root.glob("gluon/*nn/*.py"), *root.glob("optimizer/*.py")]
@@ -63,7 +70,7 @@ def test_only_mx_touches_what_is_private_to_mxnet():
     found = []
     for module in (module for module in MODULES if LEVELS[module[0]] > LEVELS["_mx"]):
         for top in ast.parse(MODULES[module].read_text()).body:
-            inherits = isinstance(top, ast.ClassDef) and bool(top.bases)
+            inherits = isinstance(top, ast.ClassDef) and derives_from_mxnet(module, top.name)
             for node in ast.walk(top):
                 name = getattr(node, "attr", None) or (inherits and getattr(node, "name", None))
                 own = not inherits and getattr(getattr(node, "value", None), "id", "") == "self"

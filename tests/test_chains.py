@@ -8,7 +8,7 @@ from helpers import assert_close, assert_same_state, assert_twins, chain_twins, 
 
 import gluon_seeded as gs
 from gluon_seeded._mx import graph
-from gluon_seeded.nn import chains
+from gluon_seeded.tape import saved
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -65,7 +65,7 @@ def test_backward_stops_at_the_first_layer_that_learns(frozen):
         lambda: nn.BatchNorm(use_global_stats=True),
         lambda: nn.BatchNorm(axis=2),
         lambda: nn.LayerNorm(axis=1),
-        lambda: nn.MaxPool1D(ceil_mode=True),
+        lambda: nn.AvgPool1D(),
         lambda: nn.Conv1D(4, 2, activation="tanh"),
         RELU6,
     ],
@@ -108,7 +108,7 @@ class Rerun(autograd.Function):
 @pytest.mark.parametrize("how", ["predicting", "late gradient", "in a Function"])
 def test_statistics_move_when_the_stock_ones_do(how):
     pair = chain_twins(lambda: [nn.Dense(4), nn.BatchNorm(), nn.LayerNorm()], x := noise(5, 4) + 3)
-    x.attach_grad(), gc.collect(), graph._collect()  # a pass waits if any node of ours is alive
+    x.attach_grad(), gc.collect(), graph.collect()  # a pass waits if any node of ours is alive
     for net in reversed(pair):  # ours last, or the other's pass would finish its jobs
         with autograd.record():
             y = Rerun(net)(x) if how == "in a Function" else net(x)
@@ -184,6 +184,7 @@ def test_a_wrong_input_is_refused_by_the_layer_that_it_does_not_fit():
     [
         ("MaxPool2D", (3, 5, 9, 8), ()),
         ("MaxPool2D", (2, 9, 7, 11), (3, 2, 1)),
+        ("MaxPool2D", (2, 3, 8, 10), (3, 2, 0, "NCHW", True)),  # with `ceil_mode`
         ("MaxPool1D", (1, 3, 20), (4, 1, 2)),
         ("MaxPool3D", (2, 4, 4, 5, 6), ((1, 2, 3),)),
         ("BatchNorm", (3, 50, 3, 4), ()),
@@ -192,7 +193,7 @@ def test_a_wrong_input_is_refused_by_the_layer_that_it_does_not_fit():
     ],
 )
 def test_a_converted_nets_layers_alone(loops, nodes, name, shape, arguments, monkeypatch):
-    monkeypatch.setattr(chains, "_WORTHWHILE", 0)
+    monkeypatch.setattr(saved, "LARGE", 0)
     net, stock = gluon.nn.Sequential(), getattr(nn, name)(*arguments)
     net.add(nn.Conv1D(2, 2, in_channels=9), getattr(nn, name)(*arguments))
     gs.convert(net, 0.5).initialize(), stock.initialize()

@@ -52,7 +52,7 @@ def test_regenerate_with_a_retained_graph():
         assert_close(x.grad, weight.data().sum(1).tile((5, 1)))
 
 
-def test_a_weight_that_escapes_regenerate_is_not_silently_wrong():
+def test_a_weight_that_escapes_regenerate_is_there_for_backward():
     weight = gs.get_weight(gluon.ParameterDict(), "weight", (96, 96))
     weight.initialize()
     x, escaped = noise(5, 96), []
@@ -60,7 +60,7 @@ def test_a_weight_that_escapes_regenerate_is_not_silently_wrong():
     with autograd.record():
         gs.regenerate(lambda: escaped.append(nd.dot(x, weight.data())) or x + 1)()
     escaped[0].backward()
-    assert np.isnan(x.grad.asnumpy()).any()
+    assert_close(x.grad, weight.data().sum(1).tile((5, 1)))
 
 
 class Projected(gluon.Block):

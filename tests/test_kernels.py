@@ -155,7 +155,9 @@ def test_the_small_loops(loops):
     values, sums, squares = noise(20_003), noise(20_003) * 2, np.ones(20_003, "f")
     kernels.accumulate(values, 3, squares, 0.5, sums)
     assert_allclose([sums, squares], [5 * values, 0.5 + 9 * values**2], rtol=1e-6)
-    assert_array_equal(kernels.passed(squares, values), np.where(values > 0, squares, 0))
+    gate = kernels.gate(values, out := np.empty_like(values))
+    assert_array_equal(out, np.maximum(values, 0))
+    assert_array_equal(kernels.passed(squares, gate, out), np.where(values > 0, squares, 0))
     values[[5, -1]] = np.nan
     expected = np.flatnonzero(np.isnan(values) | (abs(values) > 2))
     assert_array_equal(kernels.peaks(values, 2), expected)

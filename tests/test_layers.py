@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gluon_seeded as gs
 from gluon_seeded._mx import arrays
+from gluon_seeded.nn.twin import PLAIN_TWINS
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -301,9 +302,9 @@ def test_every_stock_name_and_argument_is_there():
             if isinstance(stock, type) and getattr(ours, name) is not stock:
                 mine = list(inspect.signature(getattr(ours, name)).parameters)
                 extra = ["budget", "seed", "track"]
-                assert set(extra) <= set(mine)
+                assert set(extra) <= set(mine) or getattr(ours, name) is PLAIN_TWINS[stock]
                 assert [n for n in mine if n not in extra] == list(
                     inspect.signature(stock).parameters
                 )
-    assert gs.nn.BatchNorm is gluon.nn.BatchNorm
+    assert gs.nn.Dropout is gluon.nn.Dropout
     assert gs.rnn.BidirectionalCell is gluon.rnn.BidirectionalCell

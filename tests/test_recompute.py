@@ -72,18 +72,16 @@ def test_random_draws_repeat_in_backward_and_not_in_the_next_step():
 
 
 def test_what_cannot_be_recomputed_is_refused():
-    x, outside, kept, rng = nd.ones(3), nd.ones(3), [], np.random.default_rng(0)
+    x, outside, rng = nd.ones(3), nd.ones(3), np.random.default_rng(0)
     x.attach_grad(), outside.attach_grad()
     cases = {
         "neither its argument": lambda x: x * outside,
         "other results": lambda x: x * rng.random(),
-        "must be returned": lambda x: kept.append(x * 2) or x * 3,
-        "must return NDArrays": lambda x: 5,
     }
     for message, function in cases.items():
-        with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
+        with pytest.raises((ValueError, RuntimeError), match=message):
             with autograd.record():
-                y = gs.recompute(nn.Lambda(function))(x) + sum(kept)
+                y = gs.recompute(nn.Lambda(function))(x)
             y.backward()
 
 

@@ -191,8 +191,8 @@ def test_a_thread_for_each_context():
 
 
 def test_recording_visits_each_node_a_few_times_however_many_there_are(monkeypatch):
-    visits, collect = [], graph._collect
-    monkeypatch.setattr(graph, "_collect", lambda: (visits.append(len(graph._nodes)), collect()))
+    visits, collect = [], graph.collect
+    monkeypatch.setattr(graph, "collect", lambda: (visits.append(len(graph._nodes)), collect()))
     net, x = mlp(sizes=(2, 2)), noise(1, 2)
     with autograd.record():
         outputs = [net(x) for _ in range(1000)]

@@ -1,15 +1,15 @@
-"""Nested Sequentials and the model zoo's residual blocks, as part of one node."""
+"""Residual blocks, the model zoo's and users' own, whose sums run in MXNet between our nodes."""
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_state, assert_twins, chain_twins, noise
+from helpers import Residual, assert_close, assert_same_state, assert_twins, chain_twins, noise
 
 import gluon_seeded as gs
 
 import mxnet as mx
 from mxnet import autograd
 from mxnet.gluon import nn
-from mxnet.gluon.model_zoo.vision import BasicBlockV1, BottleneckV1
+from mxnet.gluon.model_zoo.vision import BasicBlockV1, BottleneckV1, BottleneckV2
 
 
 def group(*blocks):
@@ -19,25 +19,24 @@ def group(*blocks):
 
 
 def resnet(block=BasicBlockV1):
-    stem = nn.Conv2D(8, 3, padding=1, use_bias=False), nn.BatchNorm()
+    stem = nn.Conv2D(8, 3, padding=1, use_bias=False), nn.BatchNorm(center=False)
     blocks = [block(8, 1), block(12, 2, downsample=True), block(12, 1)]
     for each in blocks:  # BatchNorm leaves a bias only rounding errors for a gradient
         each.collect_params(".*bias").setattr("grad_req", "null")
     return [*stem, blocks[0], group(*blocks[1:]), nn.Dense(3)]
 
 
-@pytest.mark.parametrize("block", [BasicBlockV1, BottleneckV1])
+@pytest.mark.parametrize("block", [BasicBlockV1, BottleneckV1, BottleneckV2, Residual])
 @pytest.mark.parametrize("batch", [2, 5, 9], ids=["batch first", "mixed", "batch last"])
-def test_a_resnet_is_one_node_and_equals_the_stock_one(backend, nodes, block, batch):
+def test_a_resnet_equals_the_stock_one(backend, sharing, block, batch):
     net, stock = chain_twins(lambda: resnet(block), x := noise(batch, 3, 7, 6))
     assert_twins(net, stock, x, passes=2)
-    assert len(nodes) == 2
     assert_same_state(net, stock)
     assert_twins(net, stock, x, train=False)
 
 
 @pytest.mark.parametrize("learning", [lambda n: n[3][0].downsample, lambda n: n[3][0].body[3]])
-def test_a_branch_learns_alone(learning):
+def test_a_branch_learns_alone(sharing, learning):
     pair = chain_twins(resnet, x := noise(9, 3, 7, 6))
     for net in pair:
         net.collect_params().setattr("grad_req", "null")
@@ -57,7 +56,7 @@ def test_a_watched_part_is_called(watched):
     assert_close(*seen)
 
 
-def test_a_retained_graph_gives_the_same_gradient_again():
+def test_a_retained_graph_gives_the_same_gradient_again(sharing):
     net, _ = chain_twins(resnet, x := noise(9, 3, 7, 6))
     x.attach_grad()
     with autograd.record():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import zlib
 from typing import Any
 
 import numpy as np
@@ -59,17 +60,21 @@ def read(array: nd.NDArray) -> np.ndarray:
     return array.asnumpy()
 
 
-def floats(array: nd.NDArray, shape: tuple[int, ...]) -> np.ndarray:
-    """`read`, for an array that is known to be float32 and of this shape."""
-    if 0 in shape or isinstance(array, nd.sparse.BaseSparseNDArray):
+def read_into(array: nd.NDArray, out: np.ndarray) -> np.ndarray:
+    """`read`, for an array that is known to be float32 and of the shape of `out`."""
+    if not out.size or isinstance(array, nd.sparse.BaseSparseNDArray):
         return read(array)
-    values = np.empty(shape, np.float32)
-    address, size = (
-        ctypes.c_void_p(values.__array_interface__["data"][0]),
-        ctypes.c_size_t(values.size),
-    )
-    check_call(_LIB.MXNDArraySyncCopyToCPU(array.handle, address, size))
-    return values
+    address = ctypes.c_void_p(out.__array_interface__["data"][0])
+    check_call(_LIB.MXNDArraySyncCopyToCPU(array.handle, address, ctypes.c_size_t(out.size)))
+    return out
+
+
+def checksum(values: np.ndarray) -> tuple[int, int]:
+    """To notice a write. A sum sees any one change, and a sample those that cancel in the sum."""
+    data = values.reshape(-1).view(np.uint8)
+    words = data[: len(data) // 8 * 8].view(np.uint64)
+    sample = words[:: len(words) // 4096 | 1].tobytes() + data[-8:].tobytes()
+    return int(words.sum()), zlib.crc32(sample)
 
 
 def writable(array: nd.NDArray) -> np.ndarray:
@@ -84,13 +89,13 @@ def is_plain(x: Any) -> bool:
     return is_dense and x.dtype is np.float32 and is_host(x.ctx)
 
 
-def vector(array: nd.NDArray, size: int) -> np.ndarray:
-    """`writable`, much sooner, for a float32 vector that no operator is waiting to read.
+def finished(array: nd.NDArray, shape: tuple[int, ...]) -> np.ndarray:
+    """`view`, for a float32 array, once the operators that write to it have ended.
 
-    It may be a user's, since MKLDNN never reorders a vector.
+    A vector may be a user's, since MKLDNN never reorders one.
     """
     array.wait_to_read()
-    return view(array, (size,), np.float32)
+    return view(array, shape, np.float32)
 
 
 class Shared:
@@ -124,10 +129,10 @@ class Shared:
 
 
 def share_alike(*given: nd.NDArray) -> list[Shared]:
-    """Arrays as `vector` takes them, or nothing unless all are plain vectors of one size."""
+    """Arrays as `finished` takes them, or nothing unless all are plain vectors of one size."""
     shape = given[0].shape
     fits = len(shape) == 1 and all(is_plain(array) and array.shape == shape for array in given)
-    return [Shared(array, vector(array, *shape)) for array in given] if fits and shape[0] else []
+    return [Shared(array, finished(array, shape)) for array in given] if fits and shape[0] else []
 
 
 def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> nd.NDArray:
@@ -139,7 +144,8 @@ def empty(shape: tuple[int, ...], ctx: mx.Context, dtype: Any = np.float32) -> n
 
 
 def allocate(shape: tuple[int, ...], ctx: mx.Context) -> tuple[nd.NDArray, np.ndarray]:
-    """A float32 host array and its memory. Holding the memory holds no graph that it joins."""
+    """A float32 host array for `ctx`, and its memory, which holds no graph that the array joins."""
+    ctx = host_context(ctx)
     if 0 < math.prod(shape) < 2**31:  # `nd.empty` is several times slower
         handle, extents = ctypes.c_void_p(), (ctypes.c_uint * len(shape))(*shape)
         place = ctx.device_typeid, ctx.device_id
@@ -149,6 +155,14 @@ def allocate(shape: tuple[int, ...], ctx: mx.Context) -> tuple[nd.NDArray, np.nd
         owner = empty(shape, ctx)
     memory.use_huge_pages(values := view(owner, shape, np.float32))
     return nd.NDArray(new_handle(owner)), values
+
+
+def moved(array: nd.NDArray, ctx: mx.Context) -> nd.NDArray:
+    """What `allocate` gave, once it is filled, in its context."""
+    if is_host(ctx):
+        return array
+    with mx.autograd.pause():
+        return array.copyto(ctx)
 
 
 def from_numpy(values: np.ndarray, ctx: mx.Context) -> nd.NDArray:
@@ -192,5 +206,10 @@ def alias(array: nd.NDArray, held: nd.NDArray | None = None) -> nd.NDArray:
     fresh = (mx.np.ndarray if mx.is_np_array() else nd.NDArray)(new_handle(array))
     if held is None:
         return fresh
-    held.handle, fresh.handle = fresh.handle, held.handle
+    become(held, fresh)
     return held
+
+
+def become(array: nd.NDArray, other: nd.NDArray) -> None:
+    """Have all who hold one object see another array, which is spent."""
+    array.handle, other.handle = other.handle, array.handle

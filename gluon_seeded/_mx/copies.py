@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-import zlib
 from typing import Any, Callable, NoReturn
-
-import numpy as np
 
 import mxnet as mx
 from mxnet import autograd, nd
@@ -105,7 +102,7 @@ class Copy(metaclass=_PassesForItsBase):
 
     def watch(self) -> None:
         """Remember the values, since `copyto` and `out=` write without asking the array."""
-        self._watched = _fingerprint(arrays.view(self))
+        self._watched = arrays.checksum(arrays.view(self))
 
     def check(self) -> None:
         """Warn, once, if the values are no longer those of the weight when they were copied."""
@@ -114,7 +111,7 @@ class Copy(metaclass=_PassesForItsBase):
         # A private copy, since an operator may be changing this array's layout.
         with autograd.pause():
             values = arrays.writable(nd.NDArray(arrays.new_handle(self)).copy())
-        if _fingerprint(values) != self._watched:
+        if arrays.checksum(values) != self._watched:
             self._watched = None
             message = f"data() of {self.weight.name} is a copy: a write into it was not passed on."
             warnings.warn(f"{message} {_ADVICE}", stacklevel=2)
@@ -131,7 +128,8 @@ class Copy(metaclass=_PassesForItsBase):
 
     def __getattr__(self, name: str) -> Any:
         if name == "handle" and self._build is not None:
-            self.handle, self._build = arrays.new_handle(self._build()), None
+            self._built = self._build()  # while this lives, the weight is not released
+            self.handle, self._build = arrays.new_handle(self._built), None
             return self.handle
         raise AttributeError(f"NDArray has no attribute {name!r}")
 
@@ -174,9 +172,3 @@ def on_demand(build: Callable[[], nd.NDArray], weight: Any) -> Any:
     copy = object.__new__(NumpyWeightCopy if mx.is_np_array() else WeightCopy)
     copy.weight, copy._build, copy.writable = weight, build, False
     return copy
-
-
-def _fingerprint(values: np.ndarray) -> tuple[int, int]:
-    """A sum sees any one change, and a sample's checksum those that cancel in the sum."""
-    bits = values.reshape(-1).view(np.uint32)
-    return int(bits.sum(dtype=np.uint32)), zlib.crc32(bits[:: len(bits) // 4096 | 1].tobytes())

@@ -10,28 +10,36 @@ our nodes is alive, backward passes take turns, and return only when they have e
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 import numpy as np
 
-from mxnet import autograd, nd, operator
+from mxnet import Context, autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
 from ..interrupts import uninterrupted
-from . import arrays, memory
+from . import arrays, topology
+from .topology import Topology
 
 Gradients = Sequence[Optional[np.ndarray]]
 Backward = Callable[[Sequence[np.ndarray], Gradients], None]
 """Takes the outputs' gradients, and fills those of the inputs. None marks one that nobody wants."""
 Targets = list[tuple[nd.NDArray, int]]
 """Where each input's gradient goes, and MXNet's code for whether to write or add it."""
+Job = Callable[[], None]
+
+
+class Inspector(Protocol):
+    """Something that must see the graph of each backward pass before that starts."""
+
+    @staticmethod
+    def inspect(graph: Topology, all_of_its_class: list[Any]) -> None: ...
 
 
 class Sweep(NamedTuple):
@@ -56,8 +64,12 @@ _turn = threading.RLock()
 _sweep = Sweep(0, True)
 _sweep_thread: int | None = None
 _collect_at = 0
-_jobs: dict[int, Callable[[], None]] = {}
+_is_retained = True
+_jobs: list[tuple[str | None, Job]] = []
 _replay = threading.local()  # has its own `jobs` while this thread runs a nested backward
+
+
+inspectors: weakref.WeakSet[Inspector] = weakref.WeakSet()
 
 
 def record(
@@ -65,14 +77,14 @@ def record(
     outputs: Sequence[nd.NDArray],
     backward: Backward,
     shapes: Sequence[tuple[int, ...]] | None = None,
-) -> None:
+) -> Callable[[Job], None]:
     """Tell autograd, which must be recording, that `outputs` came from `inputs`.
 
     If all are float32 and on the host, the `shapes` of outputs and inputs save asking for them.
+    With the function that this returns, backward can leave jobs until a training pass has ended.
     """
-    memory.favour_speed()
     if len(_nodes) >= _collect_at:
-        _collect()
+        collect()
     key = next(_keys)
     node = _nodes[key] = _Node(key, backward, shapes)
     check_call(
@@ -84,6 +96,14 @@ def record(
             ctypes.byref(node.callbacks),
         )
     )
+    jobs, name = getattr(_replay, "jobs", _jobs), topology.name_of(outputs[0])
+    return lambda job: jobs.append((name, job))
+
+
+def brought(variable: nd.NDArray, ctx: Context) -> nd.NDArray:
+    """A host variable in the context of a node, all of whose arrays must share one."""
+    # The gradient of a copy would overwrite the variable's, even with grad_req="add".
+    return variable if arrays.is_host(ctx) else nd.identity(variable).copyto(ctx)
 
 
 def dense_gradient(array: nd.NDArray, shape: tuple[int, ...]) -> nd.NDArray:
@@ -108,22 +128,15 @@ class _Nested(NamedTuple):
     backward: Callable[[list[nd.NDArray], Targets], None]
 
 
-def variable(array: nd.NDArray, target: tuple[nd.NDArray, int] | None = None) -> nd.NDArray:
-    """The same memory as a new leaf, whose gradient goes to `target` if that is given."""
+def variable(array: nd.NDArray, target: tuple[nd.NDArray, int]) -> nd.NDArray:
+    """The same memory as a new leaf, whose gradient goes to `target`."""
     leaf = array.detach()
-    gradient, req = target or (arrays.empty(leaf.shape, leaf.ctx, leaf.dtype), None)
-    if req != _NULL:
+    gradient, req = target
+    if req != _NULL and gradient.ctx != leaf.ctx:
+        leaf.attach_grad()  # `run_back` moves it
+    elif req != _NULL:
         autograd.mark_variables([leaf], [gradient], "add" if req == _ADD else "write")
     return leaf
-
-
-def leaves(results: Sequence[nd.NDArray]) -> set[str]:
-    """Autograd's names for the variables that some arrays depend on."""
-    names = set()
-    for array in results:
-        with contextlib.suppress(MXNetError):  # it is not in a graph
-            names.update(autograd.get_symbol(array).list_inputs())
-    return {name for name in names if name.startswith("var")}
 
 
 def run_back(
@@ -140,33 +153,39 @@ def run_back(
     if len(results) > 1:  # of an array that comes twice, MXNet would take only one gradient
         with autograd.record():
             results[:] = [nd.identity(array) for array in results]
-    if live := [number for number, array in enumerate(results) if leaves([array])]:
+    if live := [number for number, array in enumerate(results) if topology.has_variables(array)]:
         autograd.backward([results[n] for n in live], [heads[n] for n in live], False, is_training)
     results.clear()
     for leaf, (target, req) in zip(variables, targets):
-        if req not in (_NULL, _ADD) and not arrays.is_fresh(leaf):
+        if req == _NULL:
+            continue
+        if leaf.ctx != target.ctx and arrays.is_fresh(leaf):
+            found = leaf.grad.copyto(target.ctx)
+            target[:] = target + found if req == _ADD else found
+        elif req != _ADD and not arrays.is_fresh(leaf):
             target[:] = 0
-        if req != _NULL and arrays.is_host(target.ctx):
+        if arrays.is_host(target.ctx):
             arrays.writable(target)  # the outer pass expects a plain layout
-    _finish(_replay.jobs)
+    _finish(_replay.jobs, _replay.graph)
 
 
-def epilogue() -> Callable[[Callable[[], None]], None]:
-    """For a forward: a function with which its backward can leave one job to a training pass's end.
-
-    Nodes may run back in any order, but their jobs run in the reverse order of their forwards.
-    """
-    return functools.partial(getattr(_replay, "jobs", _jobs).__setitem__, next(_keys))
-
-
-def has_epilogue() -> bool:
+def takes_jobs() -> bool:
     """Not so inside the backward of a user's Function, unless a pass of ours waits for that."""
     return _sweep_thread is not None or not _in_a_callback()
 
 
-def _finish(jobs: dict[int, Callable[[], None]]) -> None:
-    for key in sorted(jobs, reverse=True):
-        jobs.pop(key)()
+def _finish(jobs: list[tuple[str | None, Job]], graph: Topology | None) -> None:
+    """Nodes run back on several threads. Their jobs follow the order of MXNet's own operators."""
+    turns = graph.backward_order() if graph and jobs else {}
+    jobs.sort(key=lambda pair: (turns.get(pair[0] or "", -1), -topology.serial(pair[0])))
+    for _, job in jobs:
+        job()
+    jobs.clear()
+
+
+def is_retained() -> bool:
+    """For a node's backward: whether it may be asked to run again."""
+    return _is_retained
 
 
 def current_sweep() -> Sweep:
@@ -201,30 +220,54 @@ _stock_backward = _LIB.MXAutogradBackwardEx
 
 def _backward(*arguments: Any) -> int:
     """The C call under `NDArray.backward`, `autograd.backward` and `autograd.grad`."""
+    global _is_retained
+    if not _nodes:
+        return _stock_backward(*arguments)
     # A pass may start another, in a callback. NaiveEngine runs those on the caller's thread.
-    if not _nodes or _in_a_callback() or _sweep_thread == threading.get_ident():
+    if _in_a_callback() or _sweep_thread == threading.get_ident():
+        _is_retained |= _retains(arguments)
+        _replay.graph = _inspected(arguments)
         return _stock_backward(*arguments)
     return _backward_and_wait(arguments)
 
 
+def _retains(arguments: tuple[Any, ...]) -> bool:
+    return bool(arguments[5].value or arguments[6].value)  # retain_graph, create_graph
+
+
+def _inspected(arguments: tuple[Any, ...]) -> Topology | None:
+    """The pass's graph, if anything has asked to see it."""
+    kinds: dict[type, list[Inspector]] = {}
+    for inspector in list(inspectors):
+        kinds.setdefault(type(inspector), []).append(inspector)
+    if not kinds:
+        return None
+    graph = Topology.of(list(arguments[1]))
+    for alike in kinds.values():
+        alike[0].inspect(graph, alike)
+    return graph
+
+
 @uninterrupted
 def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
-    global _sweep, _sweep_thread
+    global _sweep, _sweep_thread, _is_retained
     with _turn:
         _sweep, _sweep_thread = Sweep(next(_numbers), not arguments[3]), threading.get_ident()
         try:
+            collect()
+            graph, _is_retained = _inspected(arguments), _retains(arguments)
             check_call(_stock_backward(*arguments))
             settle()
             if arguments[7].value:  # train_mode
-                _finish(_jobs)
+                _finish(_jobs, graph)
         except MXNetError as error:
             if "_backward_CustomFunction is non-differentiable" in str(error):
                 raise NotImplementedError(_NO_SECOND_ORDER) from None
             raise
         finally:
-            _sweep_thread = None
+            _sweep_thread, _is_retained = None, True
             _jobs.clear()
-    _collect()
+    collect()
     return 0
 
 
@@ -239,7 +282,7 @@ class _Node:
         self.callbacks = MXCallbackList(2, _CALLBACKS, self.contexts)
 
 
-def _collect() -> None:
+def collect() -> None:
     """Free the released nodes. Doing so ever more rarely keeps a long recording linear."""
     global _collect_at
     for key, node in _nodes.copy().items():
@@ -273,12 +316,13 @@ def _run_backward(outputs: int, inputs: int, handles: Any, reqs: Any, _: int, ke
 
 def _differentiate(node: _Node, heads: list[nd.NDArray], targets: Targets) -> None:
     if isinstance(node.backward, _Nested):
-        _collect()  # the later nodes' inputs, before this one builds its activations
-        outer, _replay.jobs = getattr(_replay, "jobs", _jobs), {}
+        collect()  # the later nodes' inputs, before this one builds its activations
+        outer = getattr(_replay, "jobs", _jobs), getattr(_replay, "graph", None)
+        _replay.jobs, _replay.graph = [], None
         try:
             return node.backward.backward(heads, targets)
         finally:
-            _replay.jobs = outer
+            _replay.jobs, _replay.graph = outer
     on_host = node.shapes is not None or arrays.is_host(heads[0].ctx)
     known: Any = (
         ((shape, np.float32) for shape in node.shapes) if node.shapes else itertools.repeat(())

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any, Callable
 
+from mxnet import autograd
 from mxnet.gluon import Block, HybridBlock, SymbolBlock, rnn
 
 from . import blocks, rollback
 from .patches import wraps
+
+# By a block's name scope, since a user's Block need not be hashable.
+_hiding: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
 
 
 def hybridize(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any) -> None:
@@ -53,6 +58,8 @@ def _call_cached_op(stock: Any, block: HybridBlock, *args: Any) -> Any:
     if not is_compiled and blocks.is_seeded(block):  # a seeded layer has joined since `hybridize`
         demote(block)
         return HybridBlock.forward(block, *args)
+    if autograd.is_recording() and _has_a_recomputed_block(block):
+        return _call_in_pieces(block, args)
     if not vars(block).get("_is_piece"):
         return stock(block, *args)
     # Inside its parent's trace, a block could take numbers, or other arguments at each call.
@@ -65,6 +72,30 @@ def _call_cached_op(stock: Any, block: HybridBlock, *args: Any) -> Any:
     with rollback.undoing(blocks.distinct(block)):
         blocks.deactivate(block)
         return HybridBlock.forward(block, *args)
+
+
+def look_again() -> None:
+    """Some block now `needs_arrays`, and does not know its parents."""
+    _hiding.clear()
+
+
+def _has_a_recomputed_block(block: HybridBlock) -> bool:
+    if block._cached_op is None or block._scope not in _hiding:
+        forwards = (vars(inner).get("forward") for inner in blocks.distinct(block))
+        _hiding[block._scope] = any(getattr(f, "needs_arrays", False) for f in forwards)
+    return _hiding[block._scope]
+
+
+def _call_in_pieces(block: HybridBlock, args: tuple[Any, ...]) -> Any:
+    """For this call alone, so that the block still compiles to predict, and exports."""
+    if not block._cached_graph:
+        with contextlib.suppress(Exception), autograd.pause():
+            block._get_graph(*args)
+    _split(block)
+    try:
+        return HybridBlock.forward(block, *args)
+    finally:
+        block._active = True
 
 
 def _returns_an_input(block: HybridBlock, args: tuple[Any, ...]) -> bool:

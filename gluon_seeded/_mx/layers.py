@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from mxnet import gluon
 
+from . import overrides
+
 Shape = tuple[int, ...]
-MAX_POOLS = gluon.nn.MaxPool1D, gluon.nn.MaxPool2D, gluon.nn.MaxPool3D
+_FORWARDS = "forward", "hybrid_forward"
 
 
 class Convolution(NamedTuple):
@@ -50,14 +52,16 @@ def normalization(layer: gluon.Block) -> Normalization:
     return Normalization(options["axis"], options["eps"], options["momentum"], not is_special)
 
 
-def max_pooling(layer: gluon.Block) -> tuple[Shape, Shape, Shape] | None:
-    """The kernel, stride and padding, if this is max pooling, channels first and rounding down."""
-    if type(layer) not in MAX_POOLS:
-        return None
+def max_pooling(layer: gluon.Block) -> tuple[Shape, Shape, Shape, bool] | None:
+    """The kernel, stride and padding, and whether it rounds up. None unless channels are first."""
     options = layer._kwargs
-    if options["pooling_convention"] != "valid" or not options["layout"].startswith("NC"):
+    if options["global_pool"] or not options["layout"].startswith("NC"):
         return None
-    return tuple(options["kernel"]), tuple(options["stride"]), tuple(options["pad"])
+    kernel = tuple(options["kernel"])
+    stride, pad = (
+        tuple(options[name]) or (int(name == "stride"),) * len(kernel) for name in ("stride", "pad")
+    )
+    return kernel, stride, pad, options["pooling_convention"] == "full"
 
 
 def convolution(layer: gluon.Block) -> Convolution:
@@ -103,19 +107,25 @@ def set_rows(layer: gluon.Block, rows: int) -> None:
     layer._clear_cached_op()
 
 
-def has_hooks(block: gluon.Block) -> bool:
-    return bool(block._forward_hooks or block._forward_pre_hooks)
-
-
-def is_patched(block: gluon.Block) -> bool:
-    """Whether this one block has been given another method, or a monitor of its operators."""
-    own = vars(block)
-    return "forward" in own or "hybrid_forward" in own or own.get("_callback") is not None
+def is_convolution(block: gluon.Block) -> bool:
+    return isinstance(block, gluon.nn.conv_layers._Conv)
 
 
 def is_watched(block: gluon.Block) -> bool:
-    """Whether somebody would miss this block's call."""
-    return has_hooks(block) or is_patched(block)
+    """Whether somebody would miss this one block's call: it has a hook, or a method of its own."""
+    has_hooks = bool(block._forward_hooks or block._forward_pre_hooks)
+    return has_hooks or "forward" in vars(block) or _is_patched(block)
+
+
+def _is_patched(block: gluon.Block) -> bool:
+    return "hybrid_forward" in vars(block) or vars(block).get("_callback") is not None
+
+
+def runs_stock_code(block: gluon.Block) -> bool:
+    """Whether a layer computes what MXNet wrote: no subclass or patch has a method in the way."""
+    kind, stock = type(block), getattr(block, "stock", type(block))
+    methods = (getattr(c, name, None) for c in (kind, stock) for name in _FORWARDS)
+    return not (_is_patched(block) or any(map(overrides.is_foreign, methods)))
 
 
 def count_step(cell: gluon.Block) -> None:
@@ -123,11 +133,8 @@ def count_step(cell: gluon.Block) -> None:
     cell._counter += 1
 
 
-def is_unwatched_relu(block: gluon.Block | None) -> bool:
-    """Whether a block is a stock ReLU with no hook, so that nobody would miss its call."""
-    if block is None or type(block) is not gluon.nn.Activation:
-        return False
-    return block._act_type == "relu" and not is_watched(block)
+def is_relu(block: gluon.Block) -> bool:
+    return isinstance(block, gluon.nn.Activation) and block._act_type == "relu"
 
 
 class OwnKernel:

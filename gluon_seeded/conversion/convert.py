@@ -10,11 +10,12 @@ import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from .._mx import blocks, hybrid, parameter, rollback, routes
+from .._mx import blocks, hybrid, parameter, rollback
 from ..codec.container import PathLike
 from ..interrupts import uninterrupted
 from ..kernels.generator import derive_seed
 from ..nn.layer import TWINS, is_bias, stand_in
+from ..tape import wrapper
 from ..weight import SeededWeight, pool
 from ..weight.settings import Settings, check_budget, check_seed
 from . import carrying, pretrained
@@ -174,7 +175,7 @@ def _replace(
     for block in inner:
         is_own = type(block) not in TWINS and not isinstance(block, gluon.rnn.ModifierCell)
         if is_own and not weights.keys().isdisjoint(block.params.values()):
-            own_code.release_weights(block)
+            wrapper.wrap(block).releases = True
     for layer in choice.layers.values():
         layer.__class__ = own_code.seeded_class(layer.__class__)
         layer.adopt(weights)
@@ -185,7 +186,7 @@ def _replace(
     pool.unite(weights.values())
     blocks.clear_graphs(net)
     hybrid.demote(net)
-    routes.mark(net)
+    own_code.give_plain_twins(net)
     rollback.forget_shapes()
     load()
     carrying.redirect_references(net, weights)  # last, since it cannot be undone

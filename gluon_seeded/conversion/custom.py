@@ -1,17 +1,16 @@
-"""What `convert(custom=True)` does to users' own classes and blocks, and how to undo it."""
+"""The class that `convert` gives each block, a user's subclass too, and `to_dense` takes back."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
-from mxnet import nd
 from mxnet.gluon import Block
 
+from .. import nn
 from .._mx import blocks, layers
 from ..nn.layer import TWINS, SeededLayer, twin_of
-from ..weight.materialize import regenerating
+from ..nn.twin import PLAIN_TWINS, PlainLayer, Twin
 
 
 @functools.cache
@@ -23,54 +22,43 @@ def seeded_class(kind: Any) -> type[SeededLayer]:
         return twin
 
     def __reduce_ex__(self: Block, _: int) -> tuple:
-        return _blank, (kind,), vars(self)  # pickle cannot find this class by name
+        return blank, (kind,), vars(self)  # pickle cannot find this class by name
 
     fields = {"__reduce_ex__": __reduce_ex__, "__module__": kind.__module__, "_origin": kind}
     return type(kind.__name__, (kind, twin), fields)
 
 
-def dense_class(kind: type[SeededLayer]) -> type:
-    """The class that a seeded layer has once its weights are ordinary Parameters."""
+def dense_class(kind: type[SeededLayer | Twin]) -> type:
+    """The class that a twin has once its weights are ordinary Parameters."""
     if kind.__module__.startswith("gluon_seeded."):
         return kind.stock
     # A subclass that was written on a seeded layer stays one: given arrays, it runs the stock code.
     return vars(kind).get("_origin", kind)
 
 
-def _blank(kind: type) -> Block:
+def blank(kind: type) -> Block:
+    """For pickles: an instance of a user's class, once seeded, that has no attributes yet."""
     return object.__new__(seeded_class(kind))
 
 
-def release_weights(block: Block) -> None:
-    """Put `gs.regenerate` on one block's `forward`."""
-    vars(block).setdefault(
-        "forward", functools.partial(_forward, block)
-    )  # `recompute` may be there
+blank.__module__ = "gluon_seeded"
 
 
-def restore_forward(block: Block) -> None:
-    """Undo `release_weights` and `gs.recompute`."""
-    function = getattr(vars(block).get("forward"), "func", None)
-    if getattr(function, "__module__", "").startswith("gluon_seeded."):
-        del vars(block)["forward"]
-
-
-def _forward(block: Block, *args: Any) -> Any:
-    """The block was not written for `regenerate`, so results may leave it by other ways too."""
-    before = list(_kept_arrays(block))
-
-    def is_safe() -> bool:
-        known = set(map(id, before))
-        watched = any(layers.has_hooks(inner) for path, inner in blocks.walk(block) if path)
-        return not watched and known.issuperset(map(id, _kept_arrays(block)))
-
-    return regenerating(functools.partial(type(block).forward, block, *args), is_safe)
-
-
-def _kept_arrays(block: Block) -> Iterator[nd.NDArray]:
-    for _, inner in blocks.walk(block):
-        for value in vars(inner).values():
-            items = value.values() if type(value) is dict else value
-            for item in items if type(value) in (dict, list, tuple) else [value]:
-                if isinstance(item, nd.NDArray):
-                    yield item
+def give_plain_twins(net: Block) -> None:
+    """Give their twins to the layers of a seeded net that have no weight to seed."""
+    seeded: set[int] = set()
+    for block in blocks.distinct(net):
+        if blocks.holds_seeded(block) or not seeded.isdisjoint(map(id, blocks.children(block))):
+            seeded.add(id(block))
+    # A stock convolution leaves its result in MKLDNN's layout, where stock layers are the faster.
+    is_plain = True
+    for _, block in blocks.walk(net) if seeded else ():
+        is_plain = id(block) in seeded if layers.is_convolution(block) else is_plain
+        twin = PLAIN_TWINS.get(type(block))
+        if twin is not None and issubclass(twin, PlainLayer):
+            gains = is_plain or twin is nn.LayerNorm
+            gains &= twin is not nn.Activation or layers.is_relu(block)
+        else:
+            gains = twin is not None and id(block) in seeded
+        if gains:
+            block.__class__ = twin

@@ -5,9 +5,11 @@ from __future__ import annotations
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter
 
-from .._mx import arrays, blocks, origins, parameter, routes
+from .._mx import arrays, blocks, origins, parameter
 from ..nn import Buffer, VariationalDense
 from ..nn.layer import SeededLayer
+from ..nn.twin import Twin
+from ..tape import wrapper
 from ..weight import SeededWeight
 from ..weight.materialize import materialize
 from . import carrying, custom
@@ -35,12 +37,11 @@ def to_dense(net: Block) -> Block:
         if type(block) is VariationalDense:
             for name in {"log_variance", "bias_log_variance"} & set(blocks.own_parameters(block)):
                 blocks.remove_parameter(block, name)
-        if isinstance(block, SeededLayer):
+        if isinstance(block, (SeededLayer, Twin)):
             block.__class__ = custom.dense_class(type(block))
-        custom.restore_forward(block)
+        wrapper.unwrap(block)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
-    routes.mark(twin)
     return twin
 
 

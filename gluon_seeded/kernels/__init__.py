@@ -126,10 +126,16 @@ def accumulate(
     _active.accumulate(gradient, scale, squares, keep, sums)
 
 
-def passed(dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The gradient of the input of a ReLU whose output was y"""
-    out = np.empty(dy.shape, np.float32)
-    _active.passed(dy.reshape(-1), y.reshape(-1), out.reshape(-1))
+def gate(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """A bit for each value of x, set if it is positive; and out = max(x, 0)"""
+    bits = np.empty(-(-x.size // 8), np.uint8)
+    _active.gate(x.reshape(-1), bits, None if out is None else out.reshape(-1))
+    return bits
+
+
+def passed(dy: np.ndarray, bits: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """out = the gradient of the input of a ReLU that has this `gate`"""
+    _active.passed(dy.reshape(-1), bits, out.reshape(-1))
     return out
 
 
@@ -260,6 +266,11 @@ def batch_norm(
         x, gamma, beta, epsilon, bounds, moments := _buffer(None, 2, len(gamma)), out
     )
     return moments
+
+
+def normalize(x: np.ndarray, *more: Any) -> None:
+    """`batch_norm` by moments that are known; see `reference.normalize`."""
+    _active.normalize(x, *more)
 
 
 def batch_norm_backward(x: np.ndarray, gamma: np.ndarray, *more: Any) -> np.ndarray:

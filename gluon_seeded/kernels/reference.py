@@ -87,9 +87,16 @@ def accumulate(
     squares += np.square(scaled, out=scaled)
 
 
-def passed(dy: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
-    """out = the gradient of the input of a ReLU whose output was y"""
-    np.multiply(dy, y > 0, out=out)
+def gate(x: np.ndarray, bits: np.ndarray, out: np.ndarray | None) -> None:
+    """bits = where x is positive, from each byte's lowest bit on; and out = max(x, 0)"""
+    bits[:] = np.packbits(x > 0, bitorder="little")
+    if out is not None:
+        np.maximum(x, 0, out=out)
+
+
+def passed(dy: np.ndarray, bits: np.ndarray, out: np.ndarray) -> None:
+    """out = the gradient of the input of a ReLU that has this `gate`"""
+    np.multiply(dy, np.unpackbits(bits, count=len(dy), bitorder="little"), out=out)
 
 
 def peaks(values: np.ndarray, floor: float, hits: np.ndarray) -> int:
@@ -287,11 +294,24 @@ def batch_norm(
     moments: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Normalize x[:, c, :] for each c, whose mean and variance go in `moments`.
+    """`normalize`, by each channel's own mean and variance, which go in `moments`."""
+    moments[:] = x.mean((0, 2)), x.var((0, 2))
+    normalize(x, gamma, beta, epsilon, bounds, moments, out)
+
+
+def normalize(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    epsilon: float,
+    bounds: tuple[float, float],
+    moments: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Normalize x[:, c, :] for each c, by the mean and variance in `moments`.
 
     Results below the lower bound become 0, and those above the upper one become that.
     """
-    moments[:] = x.mean((0, 2)), x.var((0, 2))
     np.multiply(_standardized(x, moments, epsilon), gamma[:, None], out=out)
     out += beta[:, None]
     out[out < bounds[0]] = 0

@@ -1,18 +1,23 @@
-"""`gluon.nn`, with a seeded twin in the place of each layer that has a weight matrix."""
+"""`gluon.nn`, with twins in the place of the layers that have a weight matrix, and a few more."""
 
 from typing import Any
 
 from mxnet.gluon import nn as _stock
 
-from . import chains  # noqa: F401 (it takes over Sequentials)
+from .activation import Activation
 from .buffer import Buffer
 from .convolution import Conv1D, Conv1DTranspose, Conv2D, Conv2DTranspose, Conv3D, Conv3DTranspose
 from .dense import Dense
 from .embedding import Embedding
 from .layer import passed_through
+from .normalization import BatchNorm, LayerNorm
+from .pooling import MaxPool1D, MaxPool2D, MaxPool3D
+from .sequential import HybridSequential, Sequential
 from .variational import VariationalDense
 
 __all__ = [
+    "Activation",
+    "BatchNorm",
     "Buffer",
     "Conv1D",
     "Conv1DTranspose",
@@ -22,6 +27,12 @@ __all__ = [
     "Conv3DTranspose",
     "Dense",
     "Embedding",
+    "HybridSequential",
+    "LayerNorm",
+    "MaxPool1D",
+    "MaxPool2D",
+    "MaxPool3D",
+    "Sequential",
     "VariationalDense",
 ]
 __all__ += passed_through(_stock, __all__)

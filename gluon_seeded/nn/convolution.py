@@ -8,8 +8,10 @@ from mxnet import gluon, nd
 
 from .. import ops
 from .._mx import arrays, deconvolution, layers
-from ..ops.window import Shape
+from ..ops.normalization import RELU
+from ..tape import Op, Shape
 from ..weight import SeededWeight
+from .activation import bounds_of
 from .layer import SeededLayer, on_weights
 
 
@@ -33,23 +35,21 @@ class _Convolution(SeededLayer):
         if bias is not None and not bias.is_ready:
             bias.complete_shape((options.channels,))
 
-        relu = layers.is_unwatched_relu(self.act)
-        y = ops.run(image, shape, [plan.stage(shape, relu, weight, bias)])
+        relu = bounds_of(self.act) is RELU
+        y = ops.in_series([plan.op(shape, relu, weight, bias)], image, shape)
         if channels_last:
             y = y.transpose((0, *range(2, ndim), 1))
         return arrays.flavoured(y) if relu else self._activate(y)
 
-    def stage(
-        self, shape: Shape, relu: bool, weight: SeededWeight, bias: SeededWeight | None = None
-    ) -> ops.Stage | None:
-        """The layer without its activation, or None if an input of this shape does not fit."""
+    def op(self, shape: Shape, relu: bool) -> Op | None:
+        """The layer without its activation, or None if it must be called for this input."""
         options = layers.convolution(self)
         if len(shape) != len(options.layout) or options.layout.endswith("C"):
             return None
         plan = _plan(options, shape)
-        if isinstance(plan, str) or plan.weight != weight.shape:
+        if isinstance(plan, str) or not self._takes(plan.weight):
             return None
-        return plan.stage(shape, relu, weight, bias)
+        return plan.op(shape, relu, self.weight, self.bias)
 
 
 class _Plan(NamedTuple):
@@ -58,9 +58,7 @@ class _Plan(NamedTuple):
     transposed: bool
     weight: Shape
 
-    def stage(
-        self, shape: Shape, relu: bool, weight: SeededWeight, bias: SeededWeight | None
-    ) -> ops.Stage:
+    def op(self, shape: Shape, relu: bool, weight: SeededWeight, bias: SeededWeight | None) -> Op:
         return ops.convolution(shape, weight.slice, bias and bias.slice, *self[:3], relu)
 
 
@@ -124,7 +122,8 @@ def _deconvolution(data: nd.NDArray, weight: SeededWeight, **options: Any) -> nd
         whole = window._replace(pad=(0,) * len(kernel)).image_of(x.shape[2:], (0,) * len(kernel))
         window = window._replace(pad=tuple((n - t + 1) // 2 for n, t in zip(whole, target)))
         space = tuple(target)
-    y = ops.run(x, x.shape, [ops.convolution(x.shape, weight.slice, None, window, space, True)])
+    op = ops.convolution(x.shape, weight.slice, None, window, space, True)
+    y = ops.in_series([op], x, x.shape)
     if options.get("bias") is not None and options.get("no_bias") is not True:
         y = nd.broadcast_add(y, options["bias"].as_nd_ndarray().reshape(1, -1, *[1] * len(kernel)))
     return arrays.flavoured(y)

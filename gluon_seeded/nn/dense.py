@@ -7,7 +7,10 @@ from mxnet import gluon, nd
 
 from .. import ops
 from .._mx import arrays, layers
+from ..ops.normalization import RELU
+from ..tape import Op, Shape
 from ..weight import SeededWeight
+from .activation import bounds_of
 from .layer import SeededLayer, on_weights
 
 
@@ -26,36 +29,24 @@ class Dense(SeededLayer, gluon.nn.Dense):
     def hybrid_forward(
         self, F: Any, x: nd.NDArray, weight: SeededWeight, bias: SeededWeight | None = None
     ) -> nd.NDArray:
-        shape = self._fit_features(x, weight)
-        relu = layers.is_unwatched_relu(self.act)
-        y = ops.dense(
-            x.as_nd_ndarray(),
-            shape,
-            weight.slice,
-            bias and bias.slice,
-            layers.flattens(self),
-            relu,
-            True,
-        )
+        self._fit_features(x, weight)
+        relu = bounds_of(self.act) is RELU
+        slices = weight.slice, bias and bias.slice
+        y = ops.dense(x.as_nd_ndarray(), *slices, layers.flattens(self), relu, matrix=True)
         return arrays.flavoured(y) if relu else self._activate(y)
 
-    def stage(
-        self, shape: tuple[int, ...], relu: bool, weight: SeededWeight, bias: Any = None
-    ) -> ops.Stage | None:
-        """The layer without its activation, or None if an input of this shape does not fit."""
-        if weight.shape != self._weight_shape(shape):
+    def op(self, shape: Shape, relu: bool) -> Op | None:
+        """The layer without its activation, or None if it must be called for this input."""
+        if not self._takes(self._weight_shape(shape)):
             return None
-        return ops.dense_stage(
-            shape, weight.slice, bias and bias.slice, layers.flattens(self), relu
-        )
+        slices = self.weight.slice, self.bias and self.bias.slice
+        return ops.Dense(shape, *slices, layers.flattens(self), relu)
 
-    def _weight_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
+    def _weight_shape(self, shape: Shape) -> tuple[int, int]:
         features = math.prod(shape[1:] if layers.flattens(self) else shape[-1:])
         return layers.units(self), features if shape else 0
 
-    def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> tuple[int, ...]:
+    def _fit_features(self, x: nd.NDArray, *weights: SeededWeight) -> None:
         self._check_input(x)
-        shape = x.shape
         for weight in weights:
-            self._fit(weight, self._weight_shape(shape), x)
-        return shape
+            self._fit(weight, self._weight_shape(x.shape), x)

@@ -67,8 +67,6 @@ class SeededLayer(gluon.HybridBlock):
         cls.__init__ = __init__  # type: ignore[method-assign, assignment]
         cls.__doc__ = (cls.__doc__ or "").rstrip() + _ARGUMENTS
         cls.stock, TWINS[stock] = stock, cls
-        if hasattr(cls, "stage"):
-            cls.stage = _unless_patched(cls.stage)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -168,23 +166,18 @@ class SeededLayer(gluon.HybridBlock):
             )
         weight.complete_shape(shape)
 
+    def _takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether its weight has this shape, or now gets it, and its op may run without a call."""
+        own = blocks.own_parameters(self).values()
+        if not all(isinstance(p, SeededWeight) for p in own) or self._needs_stock_code(own):
+            return False
+        if parameter.pending(self.weight) and min(shape) > 0 and fits(self.weight.shape, shape):
+            self.weight.complete_shape(shape)
+        return all(weight.is_ready for weight in own) and self.weight.shape == shape
+
     def _activate(self, y: nd.NDArray) -> nd.NDArray:
         y = arrays.flavoured(y)
         return y if self.act is None else self.act(y)
-
-
-def _unless_patched(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """A chain runs a layer's stage without calling the layer. A patched layer offers none."""
-
-    @functools.wraps(stage)
-    def guarded(layer: SeededLayer, *args: Any, **weights: SeededWeight) -> Any:
-        methods = type(layer).__call__, type(layer).forward, type(layer).hybrid_forward
-        is_patched = any(map(overrides.is_foreign, methods))
-        if is_patched or layer._needs_stock_code(weights.values()):
-            return None
-        return stage(layer, *args, **weights)
-
-    return guarded
 
 
 def on_weights(inputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

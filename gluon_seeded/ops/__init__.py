@@ -3,37 +3,36 @@
 They take and return classic NDArrays, and trust their caller to have checked shapes.
 """
 
+from .activation import Relu
 from .cells import Elman, Gru, Lstm
 from .convolution import convolution
-from .dense import dense, dense_stage
+from .dense import Dense, dense
 from .embedding import embedding
-from .normalization import batch_norm, layer_norm
+from .layout import Reshape, in_series
+from .normalization import BatchNorm, LayerNorm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
-from .residual import residual
-from .stages import Stage, reshaping, run
 from .variational import kl_divergence, variance
 from .window import Window
 
 __all__ = [
+    "BatchNorm",
     "Cell",
+    "Dense",
     "Elman",
     "Gru",
+    "LayerNorm",
     "Lstm",
-    "Stage",
+    "Relu",
+    "Reshape",
     "Window",
-    "batch_norm",
     "convolution",
     "dense",
-    "dense_stage",
     "embedding",
+    "in_series",
     "kl_divergence",
-    "layer_norm",
     "max_pool",
     "recurrence",
-    "reshaping",
-    "residual",
-    "run",
     "unstack",
     "variance",
 ]

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import mxnet as mx
-
 from .. import kernels
 from .._mx import arrays
-from ..core import Matrix
 from ..core.sources import Outer, Source, Whole
+from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers
 from ..weight.storage import Slice
 from . import device
-from .stages import Backward, Operands, Stage
-from .window import TABLE, Shape, Unfolding, Window, pixel_table, planes, unfolding
+from .activation import before_gate, save_gate
+from .window import TABLE, Unfolding, Window, pixel_table, planes, unfolding
 
 
 def convolution(
@@ -27,109 +25,111 @@ def convolution(
     space: Shape,
     transposed: bool,
     relu: bool = False,
-) -> Stage:
+) -> Op:
     """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's."""
     rows, cols, taps = weight.matrix.rows, weight.matrix.cols, math.prod(window.kernel)
     out = shape[0], window.groups * cols // taps if transposed else rows, *space
     plan = unfolding(window, *((out, shape[2:]) if transposed else (shape, space)))
     is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
     is_direct = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
-    kind = _Depthwise if is_direct else _Transposed if transposed else _Plain
-    batch_last = plan.batch_last and not is_direct
-
-    def forward(given: Operands) -> Backward:
-        ctx, (w, *shifts), _, x, y = given
-        layer, gate = kind(ctx, window, plan), y if relu else None
-        layer.forward(w, x, kernels.vector(shifts[0]) if shifts else None, relu, y)
-
-        def backward(
-            matrices: Sequence[Matrix], dy: np.ndarray, dx: np.ndarray | None, _: object
-        ) -> list[Source]:
-            dy = dy if gate is None else kernels.passed(dy, gate)
-            sources = [layer.backward(matrices[0], dy, dx)]
-            if bias is not None:
-                sources.append(Whole(np.einsum("ncp->c", dy.reshape(planes(out, batch_last)))))
-            return sources
-
-        return backward
-
-    weights = [weight] if bias is None else [weight, bias]
-    return Stage(out, forward, weights, batch_last=batch_last)
+    kind = _Depthwise if is_direct else _Transposed if transposed else _Convolution
+    op = kind(out, [weight] if bias is None else [weight, bias], window, plan, relu)
+    op.batch_last = plan.batch_last and not is_direct
+    return op
 
 
-class _Plain:
-    """One call, with what it keeps from forward for backward."""
-
-    def __init__(self, ctx: mx.Context, window: Window, plan: Unfolding) -> None:
-        self._ctx, self._window, self._plan = ctx, window, plan
-
-    def forward(
-        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
+class _Convolution(Op):
+    def __init__(
+        self, out: Shape, weights: list[Slice], window: Window, plan: Unfolding, relu: bool
     ) -> None:
-        self._x = self._plan.unfolded(self._plan.stage(x))
-        self._gather(w, self._x, y, bias, relu)
+        self.shapes, self.weights = [out], weights
+        self._window, self._plan, self._relu = window, plan, relu
 
-    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
-        heads = self._plan.by_channel(dy)
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        (x,), (y,), (_, *bias) = inputs, outputs, call.matrices
+        self._convolve(call, x.array, y, kernels.vector(bias[0]) if bias else None)
+        if call.learns[0]:
+            call.save(x=x)
+        if self._relu:
+            save_gate(call, y)
+
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        dy = before_gate(call, heads[0]) if self._relu else heads[0]
+        d_weight = self._convolve_back(call, dy, gradients[0])
+        by_channel = dy.reshape(planes(self.shapes[0], self.batch_last))
+        return [d_weight, Whole(np.einsum("ncp->c", by_channel)) if any(call.learns[1:]) else None]
+
+    def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
+        self._gather(call, self._plan.unfolded(self._plan.pad(x)), y, bias, self._relu)
+
+    def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
+        plan, dy = self._plan, self._plan.by_channel(dy)
         if dx is not None:
-            self._spread(w, heads, dx)
-        return Outer(heads, self._x, self._window.groups, borrowed=not self._plan.batch_last)
+            self._spread(call, dy, dx)
+        if not call.learns[0]:
+            return None
+        x = plan.unfolded(plan.pad(call.saved.x.load()))
+        return Outer(dy, x, self._window.groups, borrowed=not plan.batch_last)
 
     def _gather(
         self,
-        w: Matrix,
+        call: Call,
         image: np.ndarray,
         grid: np.ndarray,
         bias: np.ndarray | None = None,
         relu: bool = False,
     ) -> None:
         out, groups = self._plan.by_channel(grid), self._window.groups
-        device.matmul(self._ctx, w, image, out, groups, bias=bias, relu=relu)
+        device.matmul(call.ctx, call.matrices[0], image, out, groups, bias=bias, relu=relu)
 
-    def _spread(self, w: Matrix, grid: np.ndarray, image: np.ndarray) -> None:
-        plan, groups = self._plan, self._window.groups
-        room = np.empty(plan.staged, np.float32) if plan.is_padded else image
+    def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
+        plan, w, groups = self._plan, call.matrices[0], self._window.groups
+        room = buffers.empty(plan.padded) if plan.is_padded else image
         if not plan.is_covered:
             room[...] = 0
-        device.matmul(self._ctx, w, grid, plan.unfolded(room), groups, True, taps=plan.taps)
+        device.matmul(call.ctx, w, grid, plan.unfolded(room), groups, True, taps=plan.taps)
         if plan.is_padded:
             image[...] = room[plan.inside]
 
 
-class _Transposed(_Plain):
-    """Each of the two is the other's input gradient."""
+class _Transposed(_Convolution):
+    """A transposed convolution's forward is a convolution's backward, and the reverse."""
 
-    def forward(
-        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
-    ) -> None:
-        self._x = self._plan.by_channel(x)
-        self._spread(w, self._x, y)
+    def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
+        self._spread(call, self._plan.by_channel(x), y)
         if bias is not None:
             self._plan.by_channel(y).T[...] += bias
-        if relu:
+        if self._relu:
             np.maximum(y, 0, out=y)
 
-    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
-        staged = self._plan.stage(dy)
-        heads = self._plan.unfolded(dy.copy() if staged is dy else staged)
+    def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
+        plan = self._plan
+        # Selection may keep this factor after autograd has freed `dy`.
+        heads = plan.unfolded(plan.pad(dy) if plan.is_padded else dy.copy())
         if dx is not None:
-            self._gather(w, heads, dx)
-        return Outer(self._x, heads, self._window.groups)
+            self._gather(call, heads, dx)
+        if not call.learns[0]:
+            return None
+        return Outer(plan.by_channel(call.saved.x.load()), heads, self._window.groups)
 
 
-class _Depthwise(_Plain):
+class _Depthwise(_Convolution):
     """A few taps for each channel are too little work to repay unfolding."""
 
-    def forward(
-        self, w: Matrix, x: np.ndarray, bias: np.ndarray | None, relu: bool, y: np.ndarray
-    ) -> None:
-        self._x, self._table = _flat(x), pixel_table(self._window, x.shape[2:], y.shape[2:])
-        filters = kernels.rows(w, slice(0, w.rows))
-        kernels.depthwise(filters, self._table, self._x, _flat(y), bias, relu)
+    def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
+        self._image, self._table = x.shape, pixel_table(self._window, x.shape[2:], y.shape[2:])
+        kernels.depthwise(_filters(call), self._table, _flat(x), _flat(y), bias, self._relu)
 
-    def backward(self, w: Matrix, dy: np.ndarray, dx: np.ndarray | None) -> Source:
-        filters, dx = kernels.rows(w, slice(0, w.rows)), None if dx is None else _flat(dx)
-        return Whole(kernels.depthwise_backward(filters, self._table, self._x, _flat(dy), dx))
+    def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
+        # One kernel finds both gradients, and only that of the filters depends on x.
+        x = call.saved.x.load() if call.learns[0] else np.zeros(self._image, np.float32)
+        arrays = _flat(x), _flat(dy), None if dx is None else _flat(dx)
+        return Whole(kernels.depthwise_backward(_filters(call), self._table, *arrays))
+
+
+def _filters(call: Call) -> np.ndarray:
+    w = call.matrices[0]
+    return kernels.rows(w, slice(0, w.rows))
 
 
 def _flat(images: np.ndarray) -> np.ndarray:

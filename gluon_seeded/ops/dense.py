@@ -8,73 +8,86 @@ import numpy as np
 
 from mxnet import nd
 
-from .. import kernels
-from ..core import Matrix
+from .. import kernels, tape
 from ..core.sources import Outer, Source, Whole
 from ..kernels.paging import is_paged
+from ..tape import Call, Gradients, Op, Shape, Sources, Value
 from ..weight.storage import Slice
 from . import device
+from .activation import before_gate, save_gate
 from .sparse_input import Columns, SparseOuter
-from .stages import Backward, Operands, Stage, run
-from .window import Shape
 
 
 def dense(
     x: nd.NDArray,
-    shape: Shape,
     weight: Slice,
     bias: Slice | None,
     flatten: bool,
     relu: bool = False,
     matrix: bool = False,
 ) -> nd.NDArray:
-    """Like `nd.FullyConnected`. With `relu` it saves an operator each way, and its input.
-
-    `shape` is the input's, and `matrix` is that of `Call.finish`.
-    """
+    """Like `nd.FullyConnected`, and then perhaps a ReLU. `matrix` is that of `tape.run`."""
     columns = None if is_paged(weight.matrix) else Columns.of(x)
-    stage = dense_stage(shape, weight, bias, flatten, relu, columns)
-    return run(x, shape, [stage], matrix, read=not columns)
+    arguments = x.shape, weight, bias, flatten, relu
+    op = _SparseDense(columns, *arguments) if columns else Dense(*arguments)
+    return tape.run([op], x, matrix=matrix)[0]
 
 
-def dense_stage(
-    shape: Shape,
-    weight: Slice,
-    bias: Slice | None,
-    flatten: bool,
-    relu: bool,
-    columns: Columns | None = None,
-) -> Stage:
-    """`columns` stand in for an input that is sparse."""
+class Dense(Op):
+    def __init__(
+        self, shape: Shape, weight: Slice, bias: Slice | None, flatten: bool, relu: bool
+    ) -> None:
+        self.shapes = [(*shape[: 1 if flatten else -1], weight.matrix.rows)]
+        self.weights, self._relu = [weight] if bias is None else [weight, bias], relu
 
-    def forward(given: Operands) -> Backward:
-        ctx, (w, *shifts), _, x, y = given
-        shift, gate = kernels.vector(shifts[0]) if shifts else None, y if relu else None
-        if columns:
-            y[...] = columns.times(w).T + (0 if shift is None else shift)
-            np.maximum(y, 0 if relu else -np.inf, out=y)
-        else:
-            device.matmul(
-                ctx, w, by_feature(x, w.cols), by_feature(y, w.rows), bias=shift, relu=relu
-            )
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        (x,), (y,), (w, *bias) = inputs, outputs, call.matrices
+        shift = kernels.vector(bias[0]) if bias else None
+        features, out = by_feature(x.array, w.cols), by_feature(y, w.rows)
+        device.matmul(call.ctx, w, features, out, bias=shift, relu=self._relu)
+        if call.learns[0]:
+            call.save(x=x)
+        if self._relu:
+            save_gate(call, y)
 
-        def backward(
-            matrices: Sequence[Matrix], dy: np.ndarray, dx: np.ndarray | None, _: object
-        ) -> list[Source]:
-            w = matrices[0]
-            heads = by_feature(dy if gate is None else kernels.passed(dy, gate), w.rows)
-            if dx is not None:
-                device.matmul(ctx, w, heads, by_feature(dx, w.cols), transposed=True)
-            if columns:
-                source: Source = SparseOuter(heads.copy(), columns)
-            else:
-                source = Outer(heads, by_feature(x, w.cols), borrowed=gate is None)
-            return [source] if bias is None else [source, Whole(np.einsum("fn->f", heads))]
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        (dy,), (dx,), w = heads, gradients, call.matrices[0]
+        dy = by_feature(before_gate(call, dy) if self._relu else dy, w.rows)
+        if dx is not None:
+            device.matmul(call.ctx, w, dy, by_feature(dx, w.cols), transposed=True)
+        d_weight = self._weight_gradient(call, dy) if call.learns[0] else None
+        return [d_weight, Whole(np.einsum("fn->f", dy)) if any(call.learns[1:]) else None]
 
-        return backward
+    def _weight_gradient(self, call: Call, dy: np.ndarray) -> Source:
+        x = by_feature(call.saved.x.load(), call.matrices[0].cols)
+        return Outer(dy, x, borrowed=not self._relu)
 
-    weights = [weight] if bias is None else [weight, bias]
-    return Stage((*shape[: 1 if flatten else -1], weight.matrix.rows), forward, weights)
+
+class _SparseDense(Dense):
+    """For a CSR input, of which it generates only the columns that have values."""
+
+    reads_inputs = False
+
+    def __init__(
+        self,
+        columns: Columns,
+        shape: Shape,
+        weight: Slice,
+        bias: Slice | None,
+        flatten: bool,
+        relu: bool,
+    ) -> None:
+        super().__init__(shape, weight, bias, flatten, relu)
+        self._columns = columns
+
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        (y,), (w, *bias) = outputs, call.matrices
+        y[...] = self._columns.times(w).T + (kernels.vector(bias[0]) if bias else 0)
+        if self._relu:
+            call.save(gate=kernels.gate(y, y))
+
+    def _weight_gradient(self, call: Call, dy: np.ndarray) -> Source:
+        return SparseOuter(dy.copy(), self._columns)
 
 
 def by_feature(values: np.ndarray, features: int) -> np.ndarray:

@@ -9,22 +9,24 @@ import numpy as np
 import mxnet as mx
 from mxnet import nd
 
-from .. import kernels
-from .._mx import graph
-from ..core import Matrix
-from ..core.sources import Rows, Source
-from ..weight.call import Call
+from .. import kernels, tape
+from ..core.sources import Rows
+from ..tape import Call, Gradients, Op, Sources, Value
 from ..weight.storage import Slice
 
 
 def embedding(ids: np.ndarray, weight: Slice, ctx: mx.Context) -> nd.NDArray:
     """Generate only the rows looked up. `ids` is int64 and in range, and is ours to keep."""
-    call = Call(ctx, weight)
-    (w,) = call.matrices
-    width = w.cols
-    kernels.take_rows(w, ids.reshape(-1), call.output(*ids.shape, width).reshape(-1, width))
+    return tape.run([_Lookup(ids, weight)], ctx=ctx, matrix=True)[0]
 
-    def backward(_: Sequence[Matrix], dy: np.ndarray, __: graph.Gradients) -> list[Source]:
-        return [Rows(ids.reshape(-1), dy.reshape(-1, width))]
 
-    return call.finish(backward, matrix=True)
+class _Lookup(Op):
+    def __init__(self, ids: np.ndarray, weight: Slice) -> None:
+        self._ids, self._width = ids.reshape(-1), weight.matrix.cols
+        self.shapes, self.weights = [(*ids.shape, self._width)], [weight]
+
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        kernels.take_rows(call.matrices[0], self._ids, outputs[0].reshape(-1, self._width))
+
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        return [Rows(self._ids, heads[0].reshape(-1, self._width))]

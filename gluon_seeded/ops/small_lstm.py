@@ -10,57 +10,53 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import kernels
-from .._mx import graph
-from ..core import Matrix
-from ..core.sources import Outer, Source, Whole
+from ..core.sources import Outer, Whole
+from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers
+from ..weight.storage import Slice
 
 LARGEST = 1 << 18
 """The most values of such a weight."""
 
 
-class SmallLstm:
-    """Arrays that it keeps are (step, batch, units), in the order of the run."""
+class SmallLstm(Op):
+    """Arrays that it saves are (step, batch, units), in the order of the run."""
 
-    def __init__(self, x: np.ndarray, reverse: bool) -> None:
+    def __init__(self, shapes: Sequence[Shape], weights: Sequence[Slice], reverse: bool) -> None:
+        self.shapes, self.weights = shapes, weights
         self._order = slice(None, None, -1 if reverse else 1)
-        self._x = _by_unit(x[self._order])
 
-    def forward(
-        self,
-        matrices: Sequence[Matrix],
-        firsts: Sequence[np.ndarray],
-        y: np.ndarray,
-        lasts: Sequence[np.ndarray],
-    ) -> None:
-        i2h, i2h_bias, h2h, h2h_bias = matrices
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        (x, *firsts), (y, *lasts), (i2h, i2h_bias, h2h, h2h_bias) = inputs, outputs, call.matrices
         steps, batch, units = y.shape
-        self._gates = np.empty((steps, batch, 4 * units), np.float32)
-        self._hidden, self._memory, self._squashed = np.empty((3, steps + 1, batch, units), "f")
-        self._hidden[0], self._memory[0] = firsts[0][0], firsts[1][0]
+        gates = buffers.empty((steps, batch, 4 * units))
+        hidden, memory, squashed = buffers.empty((3, steps + 1, batch, units))
+        hidden[0], memory[0] = (first.array[0] for first in firsts)
         bias = kernels.vector(i2h_bias) + kernels.vector(h2h_bias)
-        kernels.matmul(i2h, self._x, _by_unit(self._gates), bias=bias)
-        turned = kernels.transpose(kernels.rows(h2h, slice(0, h2h.rows)))
-        kernels.lstm_run(turned, self._gates, self._memory, self._squashed[1:], self._hidden)
-        y[self._order] = self._hidden[1:]
-        lasts[0][0], lasts[1][0] = self._hidden[-1], self._memory[-1]
+        kernels.matmul(i2h, _by_unit(x.array[self._order]), _by_unit(gates), bias=bias)
+        transposed = kernels.transpose(kernels.rows(h2h, slice(0, h2h.rows)))
+        kernels.lstm_run(transposed, gates, memory, squashed[1:], hidden)
+        y[self._order] = hidden[1:]
+        lasts[0][0], lasts[1][0] = hidden[-1], memory[-1]
+        call.save(gates=gates, hidden=hidden, memory=memory, squashed=squashed[1:])
+        if call.learns[0]:
+            call.save(x=x)
 
-    def backward(
-        self, matrices: Sequence[Matrix], heads: Sequence[np.ndarray], dxs: graph.Gradients
-    ) -> list[Source]:
-        i2h, _, h2h, _ = matrices
-        d_gates, carried = np.empty_like(self._gates), np.concatenate(heads[1:])
-        kept = self._gates, self._memory, self._squashed[1:]
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        (dx, *d_firsts), (i2h, _, h2h, _), saved = gradients, call.matrices, call.saved
+        d_gates, carried = buffers.empty(saved.gates.shape), np.concatenate(heads[1:])
         d_outputs = np.ascontiguousarray(heads[0][self._order])
+        weight = kernels.rows(h2h, slice(0, h2h.rows))
         kernels.lstm_run_back(
-            kernels.rows(h2h, slice(0, h2h.rows)), *kept, d_outputs, carried, d_gates
+            weight, saved.gates, saved.memory, saved.squashed, d_outputs, carried, d_gates
         )
-        if dxs[0] is not None:
-            kernels.matmul(i2h, _by_unit(d_gates), _by_unit(dxs[0][self._order]), transposed=True)
-        for target, part in zip(dxs[1:], carried):
+        if dx is not None:
+            kernels.matmul(i2h, _by_unit(d_gates), _by_unit(dx[self._order]), transposed=True)
+        for target, part in zip(d_firsts, carried):
             if target is not None:
                 target[0] = part
         d_bias, factor = Whole(np.einsum("tbg->g", d_gates)), _by_unit(d_gates)
-        return [Outer(factor, self._x), d_bias, Outer(factor, _by_unit(self._hidden[:-1])), d_bias]
+        d_i2h = Outer(factor, _by_unit(saved.x.load()[self._order])) if call.learns[0] else None
+        return [d_i2h, d_bias, Outer(factor, _by_unit(saved.hidden[:-1])), d_bias]
 
 
 def _by_unit(sequence: np.ndarray) -> np.ndarray:

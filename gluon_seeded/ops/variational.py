@@ -10,12 +10,11 @@ import numpy as np
 import mxnet as mx
 from mxnet import nd
 
-from .. import kernels
-from .._mx import graph
+from .. import kernels, tape
 from ..core import Matrix, Seeded
 from ..core.sources import Outer, Source
 from ..kernels import TILE, spans
-from ..weight.call import Call
+from ..tape import Call, Gradients, Op, Sources, Value
 from ..weight.storage import Slice
 from . import device
 from .dense import by_feature
@@ -26,22 +25,30 @@ Terms = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndar
 
 def variance(squares: nd.NDArray, log_variance: Slice) -> nd.NDArray:
     """squares @ exp(log_variance).T, for a matrix `squares`."""
-    call = Call(squares.ctx, log_variance)
-    ctx, (w,) = call.ctx, call.matrices
-    level = w.base.level
-    if level is None:
-        raise ValueError(f"{log_variance.name} must be initialized with a constant")
-    inputs = by_feature(call.input(squares), w.cols)
-    device.matmul(ctx, _exp(w, level), inputs, call.output(len(squares), w.rows).T)
+    return tape.run([_Variance(len(squares), log_variance)], squares)[0]
 
-    def backward(matrices: Sequence[Matrix], dy: np.ndarray, dxs: graph.Gradients) -> list[Source]:
-        (w,) = matrices
-        heads = by_feature(dy, w.rows)
-        if dxs[0] is not None:
-            device.matmul(ctx, _exp(w, level), heads, dxs[0].T, transposed=True)
-        return [_ThroughExp(heads * np.float32(np.exp(level)), inputs)]
 
-    return call.finish(backward)
+class _Variance(Op):
+    def __init__(self, batch: int, log_variance: Slice) -> None:
+        if (level := log_variance.matrix.base.level) is None:
+            raise ValueError(f"{log_variance.name} must be initialized with a constant")
+        self.shapes, self.weights = [(batch, log_variance.matrix.rows)], [log_variance]
+        self._level = level
+
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        (squares,), (y,), (w,) = inputs, outputs, call.matrices
+        device.matmul(call.ctx, _exp(w, self._level), by_feature(squares.array, w.cols), y.T)
+        if call.learns[0]:
+            call.save(squares=squares)
+
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        (dx,), (w,), dy = gradients, call.matrices, heads[0].T
+        if dx is not None:
+            device.matmul(call.ctx, _exp(w, self._level), dy, dx.T, transposed=True)
+        if not call.learns[0]:
+            return [None]
+        squares = by_feature(call.saved.squares.load(), w.cols)
+        return [_ThroughExp(dy * np.float32(np.exp(self._level)), squares)]
 
 
 def _exp(w: Matrix, level: float) -> Matrix:
@@ -66,20 +73,25 @@ def kl_divergence(
     mean: Slice, log_variance: Slice, prior_sigma: float | None, ctx: mx.Context
 ) -> nd.NDArray:
     """KL(posterior || prior), summed over a weight tile by tile."""
-    call = Call(ctx, mean, log_variance)
     terms = _log_uniform_terms if prior_sigma is None else _gaussian_terms(prior_sigma)
-    w = call.matrices[0]
-    call.output(1)[0] = sum(
-        terms(*(kernels.rows(t, rows) for t in call.matrices))[0].sum(dtype=np.float64)
-        for rows in spans(0, w.rows, TILE // w.cols)
-    )
+    return tape.run([_Divergence([mean, log_variance], terms)], ctx=ctx)[0]
 
-    def backward(matrices: Sequence[Matrix], dy: np.ndarray, _: graph.Gradients) -> list[Source]:
+
+class _Divergence(Op):
+    def __init__(self, weights: Sequence[Slice], terms: Terms) -> None:
+        self.shapes, self.weights, self._terms = [(1,)], weights, terms
+
+    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
+        w = call.matrices[0]
+        outputs[0][0] = sum(
+            self._terms(*(kernels.rows(t, rows) for t in call.matrices))[0].sum(dtype=np.float64)
+            for rows in spans(0, w.rows, TILE // w.cols)
+        )
+
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
         # Selection reads these after the update, so they keep the deltas as they were.
-        frozen = [t._replace(delta=t.delta.copy()) for t in matrices]
-        return [_Derivative(terms, frozen, which, float(dy[0])) for which in (1, 2)]
-
-    return call.finish(backward)
+        frozen = [t._replace(delta=t.delta.copy()) for t in call.matrices]
+        return [_Derivative(self._terms, frozen, which, float(heads[0][0])) for which in (1, 2)]
 
 
 class _Derivative(Source):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from ..tape import Shape, buffers
+
 TABLE = 1 << 20
 """The most entries of a `pixel_table`."""
 
@@ -40,16 +41,13 @@ class Window(NamedTuple):
 
 
 class Unfolding(NamedTuple):
-    """How images of one shape meet the kernels.
-
-    They are *staged*, which is padded.
-    """
+    """How images of one shape meet the kernels."""
 
     batch_last: bool
     """Whether images and grids must come so, because their lines are too short to copy quickly."""
-    staged: Shape
+    padded: Shape
     inside: tuple
-    """The index of the image in the staged array."""
+    """The index of the image in the padded array."""
     shape: Shape
     strides: Shape
     """Of the view with a row for each column of the weight, and a column for each place."""
@@ -59,16 +57,19 @@ class Unfolding(NamedTuple):
     is_covered: bool
     """Whether each pixel is in the view exactly once."""
 
-    def stage(self, image: np.ndarray) -> np.ndarray:
+    def pad(self, image: np.ndarray) -> np.ndarray:
         """This may be the image itself."""
         if not self.is_padded:
             return image
-        staged = np.zeros(self.staged, np.float32)
-        staged[self.inside] = image
-        return staged
+        padded = buffers.empty(self.padded)
+        padded[self.inside] = image
+        for axis, span in enumerate(self.inside):
+            for edge in (slice(span.start), slice(span.stop, None)) if span.start else ():
+                padded[(slice(None),) * axis + (edge,)] = 0
+        return padded
 
-    def unfolded(self, staged: np.ndarray) -> np.ndarray:
-        return np.ndarray(self.shape, np.float32, staged, 0, self.strides if staged.size else None)
+    def unfolded(self, padded: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, np.float32, padded, 0, self.strides if padded.size else None)
 
     def by_channel(self, grid: np.ndarray) -> np.ndarray:
         return grid if self.batch_last else grid.swapaxes(0, 1)
@@ -83,8 +84,8 @@ def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
     is_pointwise = taps == 1 and tuple(padded) == grid
     batch_last = math.prod(grid) < min(16, batch) if is_pointwise else grid[-1] < min(32, batch)
 
-    staged = (channels, *padded, batch) if batch_last else (batch, channels, *padded)
-    steps = [4 * math.prod(staged[axis + 1 :]) for axis in range(len(staged))]
+    whole = (channels, *padded, batch) if batch_last else (batch, channels, *padded)
+    steps = [4 * math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     example, channel, *pixel = [steps[-1], *steps[:-1]] if batch_last else steps
     offsets = [(k, d * step) for k, d, step in zip(window.kernel, window.dilate, pixel)]
     places = [(n, s * step) for n, s, step in zip(grid, window.stride, pixel)]
@@ -100,16 +101,19 @@ def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
     inside = (slice(None),) * (1 if batch_last else 2) + inside
     together = 0 if taps == 1 else taps * inner if window.channels_last else taps
     return Unfolding(
-        batch_last, staged, inside, shape, strides, together, any(window.pad), is_pointwise
+        batch_last, whole, inside, shape, strides, together, any(window.pad), is_pointwise
     )
 
 
 @functools.lru_cache(maxsize=64)
 def pixel_table(window: Window, space: Shape, grid: Shape) -> np.ndarray:
-    """The pixel under each tap at each place. The padding is the one past the last."""
-    count = math.prod(space)
-    plan = unfolding(window._replace(groups=1, channels_last=False), (1, 1, *space), grid)
-    numbers = np.full(plan.staged, count, np.int32)
-    numbers[plan.inside] = np.arange(count).reshape(space)
-    table = plan.unfolded(numbers.view(np.float32)).view(np.int32)
-    return np.ascontiguousarray(table.reshape(math.prod(window.kernel), -1).T)
+    """The pixel under each tap at each place. Outside the image it is the one past the last."""
+    pixels = np.zeros((1, 1), np.int32)
+    is_inside = np.ones((1, 1), bool)
+    for extent, places, size, stride, pad, dilate in zip(space, grid, *window[:4]):
+        line = np.add.outer(stride * np.arange(places) - pad, dilate * np.arange(size))
+        shape = len(pixels) * places, -1
+        pixels = (extent * pixels[:, None, :, None] + line[:, None, :]).reshape(shape)
+        is_on_line = (line >= 0) & (line < extent)
+        is_inside = (is_inside[:, None, :, None] & is_on_line[:, None, :]).reshape(shape)
+    return np.where(is_inside, pixels, math.prod(space)).astype(np.int32)

@@ -21,7 +21,7 @@ class _Operators:
     def FullyConnected(
         data: nd.NDArray, weight: SeededWeight, bias: SeededWeight, **_: Any
     ) -> nd.NDArray:
-        return ops.dense(data, data.shape, weight.slice, bias.slice, flatten=True)
+        return ops.dense(data, weight.slice, bias.slice, flatten=True)
 
 
 class _Cell(SeededLayer):

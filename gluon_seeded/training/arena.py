@@ -22,6 +22,7 @@ from .._mx import trainer as private
 from ..core import MAX_ARRAY
 from ..selection.moves import Move
 from ..selection.rule import Nominees
+from ..tape import buffers
 from ..weight import SeededWeight
 from . import optimizers
 from .calls import Calls
@@ -62,8 +63,6 @@ class Arena:
         self._optimizer = optimizer
         spans = _spans([len(weight.slice) for weight in indices])
         self.members = {w: Member(w, i, span) for (w, i), span in zip(indices.items(), spans)}
-        if spans[-1].stop > 32 * kernels.TILE:  # its temporaries outweigh the activations
-            memory.favour_size()
         self._home = arrays.host_context(next(iter(indices)).list_ctx()[0])
         self._scratch = arrays.Shared(nd.empty(spans[-1].stop, self._home))
         self._ages = np.zeros(spans[-1].stop, np.uint16)
@@ -90,6 +89,7 @@ class Arena:
         if len(self._ages) > kernels.TILE:
             memory.discard(self._scratch.finished())
             memory.release_freed()
+            buffers.release()
 
     def history(self, member: Member) -> History:
         state = [array.finished()[member.span] for array in self._states]

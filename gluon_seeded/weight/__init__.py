@@ -8,11 +8,10 @@ import mxnet as mx
 from mxnet.gluon import Parameter, ParameterDict
 
 from .._mx import blocks
-from .materialize import regenerate
 from .parameter import SeededWeight
 from .settings import Settings
 
-__all__ = ["SeededWeight", "get_weight", "regenerate"]
+__all__ = ["SeededWeight", "get_weight"]
 
 
 def get_weight(

@@ -1,11 +1,12 @@
-"""Building a weight in full, and `regenerate`, which unbuilds it between forward and backward."""
+"""Building a weight in full, for `data()`: once for all its reads in a forward pass."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import threading
-from collections.abc import Sequence
-from typing import Any, Callable, TypeVar, cast
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,120 +14,85 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from .. import kernels
-from .._mx import arrays, copies, graph, memory
-from ..core import MAX_ARRAY
+from .._mx import arrays, copies, graph, threads, topology
+from ..core import MAX_ARRAY, Matrix
 from ..core.sources import Whole
-from .call import Call
 from .storage import Slice
+from .use import Use
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_region = threading.local()
-
-
-def materialize(weight: Slice, ctx: mx.Context | None) -> nd.NDArray:
-    """The whole weight. Under `record()`, its gradient arrives in the slice."""
-    call = Call(ctx, weight)
-    (w,) = call.matrices
-    if w.size > MAX_ARRAY:
-        raise ValueError(f"{weight.name} has {w.size} values, and an NDArray holds under 2^31")
-    kernels.rows(w, slice(0, w.rows), call.output(*w.shape))
-    result = call.finish(lambda _, gradient, __: [Whole(gradient)], matrix=True)
-    built = getattr(_region, "built", None)
-    if built is not None and arrays.is_host(result.ctx):
-        built.append((weight, result.detach()))
-    return result
+_thread = threading.local()
+_latest: weakref.WeakValueDictionary[tuple[int, mx.Context], Built] = weakref.WeakValueDictionary()
 
 
-def copy_for_user(weight: Any, ctx: mx.Context | None) -> nd.NDArray:
-    """`materialize`, guarded against writes. Inside a forward pass, nobody writes to a weight."""
-    copy = copies.wrap(materialize(weight.slice, ctx), weight)
-    in_forward = autograd.is_recording() or getattr(_region, "built", None) is not None
-    if not in_forward and arrays.is_host(copy.ctx):
-        copy.watch()
-        weight.slice.copies[id(copy)] = copy
+class Built:
+    """A weight's values in memory. Each read that shares them has its own node in the graph."""
+
+    def __init__(self, w: Matrix, ctx: mx.Context, name: str) -> None:
+        if w.size > MAX_ARRAY:
+            raise ValueError(f"{name} has {w.size} values, and an NDArray holds under 2^31")
+        threads.calm_openmp()
+        array, values = arrays.allocate(w.shape, ctx)
+        kernels.rows(w, slice(0, w.rows), values)
+        self.array, self.matrix = arrays.moved(array, ctx), w._replace(delta=w.delta.copy())
+        self.nodes: list[str] = []
+        """Autograd's name for each recorded read."""
+        self.copies: weakref.WeakValueDictionary[int, nd.NDArray] = weakref.WeakValueDictionary()
+        """The reads that the user still holds, itself or through a view."""
+
+    def holds(self, w: Matrix) -> bool:
+        own = self.matrix
+        is_alike = own.base is w.base and own.positions is w.positions and own.shape == w.shape
+        return hasattr(self, "array") and is_alike and np.array_equal(own.delta, w.delta)
+
+    def give_up(self, keeper: object) -> None:
+        """Leave the array to `keeper`, which then lives as long as any of the reads' nodes."""
+        del self.array
+        self._keeper = keeper
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Built]]:
+    """A list that gets what this thread builds, except within an inner such block."""
+    outer, _thread.built = getattr(_thread, "built", None), []
+    try:
+        yield _thread.built
+    finally:
+        _thread.built = outer
+
+
+def materialize(weight: Slice, ctx: mx.Context) -> nd.NDArray:
+    """The whole weight, as an array that is in no graph."""
+    return Built(weight.read(), ctx, weight.name).array
+
+
+def copy_for_user(param: Any, ctx: mx.Context | None) -> nd.NDArray:
+    """The whole weight, guarded against writes. Under `record()`, it is differentiable."""
+    weight, collected = param.slice, getattr(_thread, "built", None)
+    use = Use(weight, ctx, autograd.is_recording())
+    if not autograd.is_recording() and collected is None:  # no forward pass, so the user may write
+        copy = copies.wrap(materialize(weight, use.ctx), param)
+        if arrays.is_host(use.ctx):
+            copy.watch()
+            weight.copies[id(copy)] = copy
+        return copy
+    built = _latest.get((id(weight), use.ctx))
+    if built is None or not built.holds(weight.matrix):
+        built = _latest[id(weight), use.ctx] = Built(weight.matrix, use.ctx, weight.name)
+        if collected is not None:
+            collected.append(built)
+    copy = copies.wrap(_recorded(built, use) if autograd.is_recording() else built.array, param)
+    built.copies[id(copy)] = copy
     return copy
 
 
-def regenerate(function: Function) -> Function:
-    """Decorate a Block's `forward`, so that its weights are rebuilt in backward and not kept.
+def _recorded(built: Built, use: Use) -> nd.NDArray:
+    result, held = built.array.detach().as_nd_ndarray(), [built]
 
-    The memory of every `weight.data()` made inside is released when the function returns, and is
-    filled again when the gradient of its results arrives. Nothing is computed twice, so dropout
-    and BatchNorm inside behave as usual.
+    def backward(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
+        held.clear()  # from here on, autograd frees the array after its last use
+        if use.learns:
+            use.receive(Whole(heads[0]), *gradients)
 
-    Everything that depends on those weights must leave through the return value: an NDArray, or
-    lists, tuples and dicts of them. Arrays computed from a weight, such as `w.T`, are activations,
-    and autograd keeps them as usual.
-
-    >>> import gluon_seeded as gs
-    >>> class Project(mx.gluon.Block):
-    ...     def __init__(self):
-    ...         super().__init__()
-    ...         self.weight = gs.get_weight(self.params, "weight", (512, 512))
-    ...
-    ...     @gs.regenerate
-    ...     def forward(self, x):
-    ...         return nd.dot(x, self.weight.data(x.ctx))
-    """
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return regenerating(functools.partial(function, *args, **kwargs))
-
-    return cast(Function, wrapper)
-
-
-def regenerating(call: Callable[[], Any], is_safe: Callable[[], bool] = lambda: True) -> Any:
-    """Make a call under `regenerate`. Afterwards, `is_safe` can still have the weights kept."""
-    outer, built = getattr(_region, "built", None), cast(list, [])
-    _region.built = built
-    try:
-        results = call()
-    finally:
-        _region.built = outer
-    if built and autograd.is_recording():
-        return _release_until_backward(results, built) if is_safe() else results
-    for _, array in built:
-        arrays.writable(array)  # or Python runs ahead, and builds every layer's weight at once
-    return results
-
-
-def _release_until_backward(results: Any, built: list[tuple[Slice, nd.NDArray]]) -> Any:
-    found: list[nd.NDArray] = []
-    map_arrays(results, found.append)
-    if not found:
-        raise TypeError(f"A function under gs.regenerate must return NDArrays, not {results!r}")
-    # Copies, since a result may be a view of a weight.
-    with autograd.pause():
-        outputs = [array.detach().copy() for array in found]
-    buffers = [(owner, arrays.writable(array)) for owner, array in built]
-    for _, values in buffers:
-        memory.discard(values)
-        values.flat[0] = np.nan  # a use that escaped the function must not pass unnoticed
-
-    def refill(heads: Sequence[np.ndarray], gradients: graph.Gradients) -> None:
-        # From here on autograd owns the arrays, and frees each after its last use.
-        if sum(values.size for _, values in buffers) > kernels.TILE:
-            memory.release_freed()  # or the layers after this one stay resident
-        while buffers:
-            owner, values = buffers.pop()
-            kernels.rows(owner.matrix, slice(0, owner.matrix.rows), values)
-        for head, gradient in zip(heads, gradients):
-            if gradient is not None:
-                gradient[...] = head
-
-    graph.record(found, outputs, refill)
-    gated = (graph.dense_gradient(array, array.shape) for array in outputs)
-    return map_arrays(results, lambda _: arrays.flavoured(next(gated)))
-
-
-def map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:
-    """The same lists, tuples and dicts, with a function of each NDArray in them."""
-    if isinstance(tree, nd.NDArray):
-        return function(tree.as_nd_ndarray())
-    if isinstance(tree, dict):
-        return {key: map_arrays(value, function) for key, value in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        items = [map_arrays(item, function) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
-    return tree
+    graph.record(use.variables() or [topology.anchor(use.ctx)], [result], backward)
+    built.nodes.append(topology.name_of(result) or "")
+    return graph.dense_gradient(result, built.matrix.shape)

@@ -82,14 +82,32 @@ TASK(accumulate_task) {
 }
 static void accumulate(Job *job) { run(accumulate_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
 
+TASK(gate_task) {
+    OPEN_JOB;
+    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
+    const float *x = job->in + first;
+    uint8_t *bits = job->bits + first / 8;
+    int64_t i = 0;
+#ifdef POSITIVE
+    for (; i + 8 <= n; i += 8) bits[i / 8] = POSITIVE(AT(x + i));
+#endif
+    for (; i < n; i++) bits[i / 8] = (i % 8 ? bits[i / 8] : 0) | (x[i] > 0) << i % 8;
+    if (!job->out) return;
+    float *out = job->out + first;
+    for (i = 0; i < n; i++) out[i] = unless(x[i] <= 0, x[i]);
+}
+static void gate(Job *job) { run(gate_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
+
 TASK(passed_task) {
     OPEN_JOB;
     const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
-    const float *restrict dy = job->in + first, *restrict y = job->other + first;
+    const float *dy = job->in + first;
+    const uint8_t *bits = job->bits + first / 8;
+    const lanes each = {1, 2, 4, 8, 16, 32, 64, 128};
     float *out = job->out + first;
     int64_t i = 0;
-    for (; i + 8 <= n; i += 8) AT(out + i) = AT(dy + i) * (vec)((AT(y + i) > 0) & (lanes)SPLAT(1.0f));
-    for (; i < n; i++) out[i] = dy[i] * (y[i] > 0);
+    for (; i + 8 <= n; i += 8) AT(out + i) = AT(dy + i) * (vec)(((each & bits[i / 8]) != 0) & (lanes)SPLAT(1.0f));
+    for (; i < n; i++) out[i] = dy[i] * (bits[i / 8] >> i % 8 & 1);
 }
 static void passed(Job *job) { run(passed_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
 

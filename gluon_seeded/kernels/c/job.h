@@ -47,7 +47,7 @@ typedef struct {
     const int32_t *table;
     int32_t *hits;
     uint16_t *ages;
-    uint8_t *winners;
+    uint8_t *winners, *bits;
     int64_t start, length, batch, groups, gain_count, taps, pixels, places, found;
     int target_count, relu, add;
     float keep, scale, epsilon, low, high, rate, decay, beta1, beta2;
@@ -57,10 +57,10 @@ typedef struct {
 } Job;
 
 #define EACH_LOOP(DO)                                                                              \
-    DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(passed) DO(peaks)      \
+    DO(fill) DO(take_rows) DO(tracked_values) DO(commit) DO(accumulate) DO(gate) DO(passed) DO(peaks) \
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
     DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
-    DO(batch_norm) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
+    DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
     DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);

@@ -81,11 +81,26 @@ FUNCTION(accumulate) {
     return finish(call, loops->accumulate, 1);
 }
 
+/* Once the count of values is known. */
+static void open_bits(Call *call, PyObject *bits, int flags) {
+    int64_t bytes = (call->job.length + 7) / 8;
+    call->job.bits = SHAPED(call, bits, "B", flags, &bytes);
+}
+
+FUNCTION(gate) {
+    PyObject *x, *bits, *out;
+    PARSE("OOO", &x, &bits, &out);
+    job->in = READ(call, x, &job->length);
+    open_bits(call, bits, PyBUF_WRITABLE);
+    if (out != Py_None) job->out = WRITTEN(call, out, &job->length);
+    return finish(call, loops->gate, 1);
+}
+
 FUNCTION(passed) {
-    PyObject *dy, *y, *out;
-    PARSE("OOO", &dy, &y, &out);
-    job->in = READ(call, dy, &job->length), job->other = READ(call, y, &job->length);
-    job->out = WRITTEN(call, out, &job->length);
+    PyObject *dy, *bits, *out;
+    PARSE("OOO", &dy, &bits, &out);
+    job->in = READ(call, dy, &job->length), job->out = WRITTEN(call, out, &job->length);
+    open_bits(call, bits, 0);
     return finish(call, loops->passed, 1);
 }
 
@@ -227,13 +242,15 @@ static void open_channels(Call *call, PyObject *x, PyObject *gamma, PyObject *be
     require(call, job->batch > 0 && job->pixels > 0, "an array is empty");
 }
 
-FUNCTION(batch_norm) {
+static PyObject *by_channel(PyObject *args, Loop loop) {
     PyObject *x, *gamma, *beta, *moments, *out;
     PARSE("OOOf(ff)OO", &x, &gamma, &beta, &job->epsilon, &job->low, &job->high, &moments, &out);
     open_channels(call, x, gamma, beta, moments);
     job->out = WRITTEN(call, out, &job->batch, &job->groups, &job->pixels);
-    return finish(call, loops->batch_norm, 1);
+    return finish(call, loop, 1);
 }
+FUNCTION(batch_norm) { return by_channel(args, loops->batch_norm); }
+FUNCTION(normalize) { return by_channel(args, loops->normalize); }
 
 FUNCTION(batch_norm_backward) {
     PyObject *x, *gamma, *beta, *moments, *dy, *dx, *slopes;
@@ -395,12 +412,13 @@ FUNCTION(allow_core) {
 
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {
-    ENTRY(fill),    ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit),        ENTRY(accumulate),
-    ENTRY(passed),  ENTRY(peaks),     ENTRY(transpose),      ENTRY(matmul),        ENTRY(sparse_matmul),
-    ENTRY(sampled), ENTRY(outer),     ENTRY(depthwise),      ENTRY(depthwise_backward),
-    ENTRY(lstm),    ENTRY(lstm_backward), ENTRY(read_file), ENTRY(max_pool), ENTRY(unpool),
-    ENTRY(batch_norm), ENTRY(batch_norm_backward), ENTRY(layer_norm), ENTRY(layer_norm_backward), ENTRY(adam),
-    ENTRY(lstm_run), ENTRY(lstm_run_back), ENTRY(spin),    ENTRY(configure), ENTRY(allow_core),     {NULL, NULL, 0, NULL}};
+    ENTRY(fill), ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit), ENTRY(accumulate), ENTRY(adam),
+    ENTRY(gate), ENTRY(passed), ENTRY(peaks), ENTRY(transpose),
+    ENTRY(matmul), ENTRY(sparse_matmul), ENTRY(sampled), ENTRY(outer),
+    ENTRY(depthwise), ENTRY(depthwise_backward), ENTRY(max_pool), ENTRY(unpool),
+    ENTRY(batch_norm), ENTRY(normalize), ENTRY(batch_norm_backward), ENTRY(layer_norm), ENTRY(layer_norm_backward),
+    ENTRY(lstm), ENTRY(lstm_backward), ENTRY(lstm_run), ENTRY(lstm_run_back),
+    ENTRY(read_file), ENTRY(spin), ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -45,11 +45,23 @@ static void spread_affine(const Job *job, const Channels c, float *mean, float *
     }
 }
 
+TASK(normalize_task) {
+    OPEN_JOB;
+    const Channels c = channels_of(job, index);
+    const float *x = job->in, low = job->low, high = job->high;
+    float mean[LANES], scale[LANES], shift[LANES], *out = job->out;
+    spread_affine(job, c, mean, scale, shift);
+    EACH_VALUE(c) {
+        const float z = (x[at] - mean[j]) * scale[j] + shift[j];
+        out[at] = unless(z < low, z > high ? high : z);
+    }
+}
+
 TASK(batch_norm_task) {
     OPEN_JOB;
     const Channels c = channels_of(job, index);
-    const float *x = job->in, size = (float)job->batch * job->pixels, low = job->low, high = job->high;
-    float sums[LANES] = {0}, squares[LANES] = {0}, mean[LANES], scale[LANES], shift[LANES], *out = job->out;
+    const float *x = job->in, size = (float)job->batch * job->pixels;
+    float sums[LANES] = {0}, squares[LANES] = {0}, mean[LANES];
     EACH_VALUE(c) sums[j] += x[at];
     for (int64_t i = 0; i < c.count; i++) {
         const float centre = job->moments[c.first + i] = channel_sum(c, i, sums) / size;
@@ -57,11 +69,7 @@ TASK(batch_norm_task) {
     }
     EACH_VALUE(c) squares[j] += (x[at] - mean[j]) * (x[at] - mean[j]);
     for (int64_t i = 0; i < c.count; i++) job->moments[job->groups + c.first + i] = channel_sum(c, i, squares) / size;
-    spread_affine(job, c, mean, scale, shift);
-    EACH_VALUE(c) {
-        const float z = (x[at] - mean[j]) * scale[j] + shift[j];
-        out[at] = unless(z < low, z > high ? high : z);
-    }
+    normalize_task(data, index, scratch);
 }
 
 TASK(batch_norm_backward_task) {
@@ -93,6 +101,7 @@ static void run_channels(Task task, Job *job) {
     run(task, job, CEIL_DIV(job->groups, channels_per_task(job)), 32.0 * job->batch * job->groups * job->pixels, 0);
 }
 static void batch_norm(Job *job) { run_channels(batch_norm_task, job); }
+static void normalize(Job *job) { run_channels(normalize_task, job); }
 static void batch_norm_backward(Job *job) { run_channels(batch_norm_backward_task, job); }
 
 static float mean_of(const float *values, int64_t n) { return sum_of(values, n) / n; }

@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define WORTH_SHARING 5e5
@@ -40,11 +41,14 @@ typedef struct Batch {
 /* A thread that gets no scratch leaves the tasks to the others. */
 static void drain(Batch *batch) {
     const int kept = batch->floats <= KEPT_FLOATS;
+    const size_t size = (kept ? KEPT_FLOATS : batch->floats) * sizeof(float);
     void *memory = kept ? pthread_getspecific(scratch_key) : NULL;
-    if (!memory) {
-        /* Aligned by hand: glibc's posix_memalign does not reuse what it gave last time, and the heap grows. */
-        if (!(memory = malloc((kept ? KEPT_FLOATS : batch->floats) * sizeof(float) + LINE))) return;
-        if (kept) pthread_setspecific(scratch_key, memory);
+    if (!kept) { /* malloc would hold on to it, in the heap of each thread that has called */
+        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (memory == MAP_FAILED) return;
+    } else if (!memory) {
+        if (!(memory = malloc(size + LINE))) return;
+        pthread_setspecific(scratch_key, memory);
     }
     void *scratch = (char *)memory + -(uintptr_t)memory % LINE;
     /* Neighbouring tasks share cache lines, so a thread takes a run of them: a long one at first. */
@@ -52,7 +56,7 @@ static void drain(Batch *batch) {
         const int64_t length = left / (2 * threads) + 1, first = atomic_fetch_add(&batch->next, length);
         for (int64_t i = first; i < first + length && i < batch->count; i++) batch->task(batch->job, i, scratch);
     }
-    if (!kept) free(memory);
+    if (!kept) munmap(memory, size);
 }
 
 #ifdef __linux__

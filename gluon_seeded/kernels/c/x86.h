@@ -26,4 +26,6 @@ static inline void transpose_8x8(const float *from, int64_t from_ld, float *to, 
 /* A bit for each lane whose size is past `floor`, or that is NaN. */
 #define BEYOND(v, floor) \
     _mm256_movemask_ps(_mm256_cmp_ps(_mm256_andnot_ps(_mm256_set1_ps(-0.0f), v), _mm256_set1_ps(floor), _CMP_NLE_UQ))
+/* A bit for each lane that is above zero. */
+#define POSITIVE(v) _mm256_movemask_ps(_mm256_cmp_ps(v, _mm256_setzero_ps(), _CMP_GT_OQ))
 #define TRANSPOSE_8X8 transpose_8x8

@@ -1,0 +1,125 @@
+"""Large temporary arrays, from memory that is mapped here.
+
+Through malloc, they would either be faulted in again at every step, or stay in the heap of each
+thread that has used one. Here all threads share one pool, in which freed space serves any size.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import math
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from .._mx import memory
+
+SMALLEST = 1 << 15
+"""Fewer values than this come from malloc."""
+_REGION = 1 << 28  # bytes that are mapped at once; a page is resident only once it has been used
+
+
+class _Region:
+    def __init__(self, size: int) -> None:
+        self.memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            self.memory.madvise(mmap.MADV_HUGEPAGE)
+        self.free = [(0, size)]
+        """The start and the end of each free stretch, in order."""
+
+    @property
+    def is_idle(self) -> bool:
+        return self.free == [(0, len(self.memory))]
+
+    def take(self, size: int) -> int | None:
+        """The start of the lowest free stretch that is so long. Low pages are resident already."""
+        for number, (start, end) in enumerate(self.free):
+            if end - start >= size:
+                self.free[number : number + 1] = [(start + size, end)] * (end - start > size)
+                return start
+        return None
+
+    def put(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self.free, (start, end))
+        if first and self.free[first - 1][1] == start:
+            first, start = first - 1, self.free[first - 1][0]
+        if last < len(self.free) and self.free[last][0] == end:
+            last, end = last + 1, self.free[last][1]
+        self.free[first:last] = [(start, end)]
+
+
+_regions: list[_Region] = []
+_lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
+# An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
+_returned: deque[weakref.ref] = deque()
+_ceiling = 0  # a little over the most bytes that the process has needed
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+def empty(shape: tuple[int, ...]) -> np.ndarray:
+    """An uninitialized float32 array, whose memory returns to the pool with its last view."""
+    count = math.prod(shape)
+    if count < SMALLEST:
+        return np.empty(shape, np.float32)
+    size = -(-4 * count // mmap.PAGESIZE) * mmap.PAGESIZE
+    with _lock:
+        collect()
+        region, start = _take(size)
+        whole = np.frombuffer(region.memory, np.float32, count, start)
+        reference = weakref.ref(whole, _returned.append)
+        _lent[id(reference)] = reference, region, start, start + size
+    return whole.reshape(shape)
+
+
+def _take(size: int) -> tuple[_Region, int]:
+    for region in _regions:
+        if (start := region.take(size)) is not None:
+            return region, start
+    _regions[:] = [region for region in _regions if not region.is_idle]
+    _regions.append(_Region(max(size, _REGION)))
+    return _take(size)
+
+
+def collect() -> None:
+    """Take back what has been freed, and unmap all idle regions but one."""
+    if not _returned:
+        return
+    with _lock:
+        while _returned:
+            _, region, start, end = _lent.pop(id(_returned.popleft()))
+            region.put(start, end)
+        spare = next((r for r in _regions if r.is_idle and len(r.memory) == _REGION), None)
+        _regions[:] = [region for region in _regions if region is spare or not region.is_idle]
+
+
+def release() -> None:
+    """Give every free page back to the system, before work whose memory comes from elsewhere."""
+    with _lock:
+        collect()
+        for region in _regions:
+            for start, end in region.free:
+                region.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def make_room(size: int) -> None:
+    """Before work that may take so many bytes: give pages back, if keeping them would set a peak.
+
+    Freed pages, ours and malloc's, make the next step faster. But neither can use the other's.
+    """
+    global _ceiling
+    for give_back in (release, memory.release_freed):
+        if memory.resident() + size <= _ceiling:
+            return
+        give_back()
+    needed = memory.resident() + size
+    _ceiling = max(_ceiling, needed + needed // 64)

@@ -1,0 +1,145 @@
+"""Any series of ops as one node of autograd's graph, which costs two hand-overs between threads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import autograd, nd
+
+from .._mx import arrays, graph, threads, topology
+from ..weight.use import Use
+from . import buffers, inputs, saved
+from .op import Call, Gradients, Op, Shape
+from .saved import Kept, Saved, Value
+
+_NEIGHBOURS = 4  # arrays that a sum and a ReLU take on the way back
+
+
+def run(
+    ops: Sequence[Op], *given: nd.NDArray, ctx: mx.Context | None = None, matrix: bool = False
+) -> list[nd.NDArray]:
+    """The last op's results. The first takes the `given` arrays, and each other the last's result.
+
+    With `matrix`, a result of two axes may go on to a sparse product.
+    """
+    threads.calm_openmp()
+    ctx, is_recorded = ctx or given[0].ctx, autograd.is_recording()
+    uses = [[Use(weight, ctx, is_recorded) for weight in op.weights] for op in ops]
+    ctx = next((own[0].ctx for own in uses if own), ctx)
+    values = [inputs.read(x, is_recorded) for x in given] if ops[0].reads_inputs else []
+    node = _Node([value.array.shape for value in values] or [x.shape for x in given])
+    firsts = [value.saved for value in values] if is_recorded else []
+    for op, own in zip(ops, uses):
+        node.make_room(op)
+        vectors = [saved.copied(vector, vector.shape) for vector in op.vectors]
+        call = Call(ctx, [u.matrix() for u in own], vectors, [u.learns for u in own], is_recorded)
+        if op is ops[-1]:
+            results, outputs = zip(*(arrays.allocate(shape, ctx) for shape in op.shapes))
+        else:
+            outputs = (buffers.empty(_in_memory(op)),)
+        remade = op.forward(call, values, outputs)
+        remade = remade if outputs[0].size >= saved.LARGE else None
+        values = [Value(outputs[0], remade or Kept(outputs[0]))]
+        node.steps.append(_Step(op, call, own))
+    results = [arrays.moved(result, ctx) for result in results]
+    if is_recorded:
+        results = node.record(given, results, matrix)
+        node.remember(results, outputs, remade)
+        for x, first in zip(given, firsts):
+            inputs.share_snapshot(x, first)
+    del values, firsts
+    buffers.collect()
+    return results
+
+
+class _Step(NamedTuple):
+    op: Op
+    call: Call
+    uses: list[Use]
+
+
+class _Node:
+    """It must not hold the results or the inputs, or the graph would keep itself alive."""
+
+    def __init__(self, input_shapes: list[Shape]) -> None:
+        self.steps: list[_Step] = []
+        self._input_shapes = input_shapes
+        self._input_size = math.prod(input_shapes[0]) if input_shapes else 0
+        self._origin: inputs.Origin | None = None
+
+    def make_room(self, op: Op) -> None:
+        """For an op's own arrays, and for those of the stock operators beside this node."""
+        if (count := max(math.prod(op.shapes[0]), self._input_size)) >= 4 * saved.LARGE:
+            buffers.make_room(_NEIGHBOURS * 4 * count)
+
+    def record(
+        self, given: Sequence[nd.NDArray], results: list[nd.NDArray], matrix: bool
+    ) -> list[nd.NDArray]:
+        sources, last = list(given), self.steps[-1].op
+        shapes = [*last.shapes, *self._input_shapes]
+        for op, call, uses in self.steps:
+            for use in uses:
+                sources += use.variables()
+                shapes += use.shapes
+            sources += op.vectors
+            shapes += [vector.shape for vector in call.vectors]
+        if not sources:
+            return results
+        is_known = arrays.is_host(self.steps[0].call.ctx)
+        self._after_pass = graph.record(
+            sources, results, self._backward, shapes if is_known else None
+        )
+        return [graph.dense_gradient(results[0], last.shapes[0])] if matrix else results
+
+    def remember(
+        self, results: list[nd.NDArray], outputs: Sequence[np.ndarray], remade: Saved | None
+    ) -> None:
+        """Let later nodes know the result as ours."""
+        is_worthwhile = len(results) == 1 and outputs[0].size >= saved.LARGE
+        if is_worthwhile and topology.name_of(results[0]):
+            self._origin = inputs.Origin(results[0], outputs[0], remade)
+
+    def _backward(self, heads: Sequence[np.ndarray], gradients: Gradients) -> None:
+        """Last op first. Each one's gradients and saved values are freed before the next runs."""
+        first = next(number for number, wanted in enumerate(gradients) if wanted is not None)
+        end, is_final = len(gradients), not graph.is_retained()
+        for number in reversed(range(len(self.steps))):
+            op, call, uses = self.steps[number]
+            self.make_room(op)
+            start = end - len(op.vectors) - sum(len(use.shapes) for use in uses)
+            rest = iter(gradients[start:end])
+            targets = [list(itertools.islice(rest, len(use.shapes))) for use in uses]
+            call.matrices = [use.matrix() for use in uses]
+            call.learns = [any(array is not None for array in own) for own in targets]
+            call.slopes, call.after_pass = list(rest), self._after_pass
+            dxs: Gradients = gradients[:start]
+            if number:
+                dxs = [
+                    buffers.empty(_in_memory(self.steps[number - 1].op)) if first < start else None
+                ]
+            _hand_over(uses, op.backward(call, heads, dxs), targets)
+            call.slopes = ()
+            if is_final:
+                vars(call.saved).clear()
+            if first >= start:
+                break
+            heads, end = dxs, start  # type: ignore[assignment]
+        if is_final:
+            self.steps, self._origin = [], None
+
+
+def _hand_over(uses: list[Use], sources: Sequence, targets: list[list]) -> None:
+    for use, source, own in zip(uses, sources, targets):
+        if any(array is not None for array in own):
+            use.receive(source, *own)
+
+
+def _in_memory(op: Op) -> Shape:
+    shape = op.shapes[0]
+    return (*shape[1:], shape[0]) if op.batch_last else shape

@@ -1,0 +1,83 @@
+"""The forms in which a value waits for backward. However many ops read it, it is held once."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Callable, NamedTuple
+
+import numpy as np
+
+from mxnet import nd
+
+from .._mx import arrays
+from . import buffers
+
+LARGE = 1 << 16
+"""Fewer values than this are simply copied and kept: sharing them costs more than it saves."""
+
+
+class Saved(ABC):
+    """A float32 array that backward can ask for."""
+
+    @abstractmethod
+    def load(self) -> np.ndarray:
+        """The values, which must not be written to."""
+
+
+class Kept(Saved):
+    """An array that nobody else can write to."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def load(self) -> np.ndarray:
+        return self._array
+
+
+class Borrowed(Saved):
+    """An operator's result, which MXNet's own operators often keep too, as ReLU does its output."""
+
+    def __init__(self, array: nd.NDArray, is_ours: bool) -> None:
+        self._array, self._shape, self._is_ours = array.detach(), array.shape, is_ours
+
+    def load(self) -> np.ndarray:
+        if self._is_ours:
+            return arrays.finished(self._array, self._shape)
+        return copied(self._array, self._shape)
+
+
+class Remade(Saved):
+    """A cheap function of another saved value. `make(source, out)` computes it again."""
+
+    def __init__(
+        self,
+        source: Saved,
+        shape: tuple[int, ...],
+        make: Callable[[np.ndarray, np.ndarray], object],
+    ) -> None:
+        self._source, self._shape, self._make = source, shape, make
+
+    def load(self) -> np.ndarray:
+        self._make(self._source.load(), out := buffers.empty(self._shape))
+        return out
+
+
+class Value(NamedTuple):
+    """An op's input: its array, for forward alone, and the form in which it can be saved."""
+
+    array: np.ndarray
+    saved: Saved
+
+    @classmethod
+    def kept(cls, array: np.ndarray) -> Value:
+        return cls(array, Kept(array))
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        """Whether a value that is remade from this one is likely to take no memory."""
+        return not isinstance(self.saved, Kept)
+
+
+def copied(array: nd.NDArray, shape: tuple[int, ...]) -> np.ndarray:
+    """Any float32 array's values. A view would undo MKLDNN's layout under those who need it."""
+    return arrays.read_into(array, buffers.empty(shape))

@@ -1,0 +1,78 @@
+"""Arrays that a block writes to, such as a running mean, which two runs must move only once."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+
+from .._mx import arrays, parameter
+
+
+class Place(NamedTuple):
+    """Where a forward pass finds one of a Parameter's arrays."""
+
+    owner: list[nd.NDArray]
+    number: int
+
+
+@contextlib.contextmanager
+def swapped(swaps: Iterable[tuple[Place, nd.NDArray]]) -> Iterator[None]:
+    """Have these places hold other arrays for a while."""
+    with contextlib.ExitStack() as stack:
+        for (owner, number), array in swaps:
+            stack.callback(owner.__setitem__, number, owner[number])
+            owner[number] = arrays.flavoured(array)
+        yield
+
+
+class Statistic:
+    """Each run works on a copy. A change in forward counts from the first, and one in backward,
+    as BatchNorm makes, from the replay. There, waiting for the array itself could deadlock.
+    """
+
+    _of: ClassVar[weakref.WeakKeyDictionary] = weakref.WeakKeyDictionary()
+
+    def __init__(self, param: gluon.Parameter, ctx: mx.Context) -> None:
+        self.place = Place(*parameter.place(param, ctx))
+        self._array = self.place.owner[self.place.number]
+        self._before = self._array.asnumpy()
+        # All uses of the array share its latest values, so that their updates compound.
+        replicas = self._of.setdefault(param, {})
+        if replicas.get(self.place.number, [None])[0] is not self._array:
+            replicas[self.place.number] = [self._array, None]
+        self._latest = replicas[self.place.number]
+        self._latest[1] = self._before
+
+    def for_first_run(self) -> nd.NDArray:
+        return arrays.from_numpy(self._before, self._array.ctx)
+
+    def after_first_run(self) -> None:
+        """While the copy is still in its place."""
+        copy = self.place.owner[self.place.number]
+        self._moved = not np.array_equal(copy.asnumpy(), self._before, equal_nan=True)
+        if self._moved:
+            with autograd.pause():
+                copy.copyto(self._array)
+
+    def for_replay(self) -> nd.NDArray:
+        if self._moved:
+            return self.for_first_run()
+        start = self._latest[1]
+        is_first = isinstance(start, np.ndarray)
+        self._start = arrays.from_numpy(start, self._array.ctx) if is_first else start
+        self._copy = self._latest[1] = self._start.copy()
+        return self._copy
+
+    def after_backward(self) -> None:
+        if not self._moved:
+            array = self._array.as_nd_ndarray()
+            array += nd.where(
+                self._copy != self._start, self._copy - self._start, nd.zeros_like(array)
+            )
