@@ -27,17 +27,20 @@ except Exception as error:  # a missing library, or NumPy 2, is no ImportError
 
 else:
     from . import nn, plot, rnn
-    from .average import Average
-    from .checkpoint import load_checkpoint, save_checkpoint
-    from .conversion import base_only, convert, set_budget, to_dense
-    from .conversion.custom import blank  # noqa: F401 (pickles name it)
-    from .report import summary
+    from ._mx import patches as _patches
+    from .model.average import Average
+    from .model.checkpoint import load_checkpoint, save_checkpoint
+    from .model.conversion import base_only, convert, set_budget, to_dense
+    from .model.conversion.custom import blank  # noqa: F401 (pickles name it)
+    from .model.summary import summary
+    from .model.values import copy_weights
     from .tape.wrapper import Forward, recompute, regenerate  # noqa: F401 (pickles name Forward)
     from .training import Recipe, Trainer
-    from .values import copy_weights
     from .weight import SeededWeight, get_weight
 
     from . import _legacy  # noqa: F401  # isort: skip
+
+    _patches.install()
 
 __version__ = "0.2.0"
 __all__ = [

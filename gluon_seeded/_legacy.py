@@ -16,10 +16,11 @@ import numpy as np
 from mxnet import gluon, nd
 
 from ._mx import statistics
-from .average import Average
 from .codec import container, record
-from .conversion.custom import blank
 from .core import Matrix, Seeded
+from .model.average import Average
+from .model.conversion.custom import blank
+from .model.summary import OrdinaryRow, SeededRow, Summary
 from .selection import DropBack, Fixed, Regrow, Swap
 from .tape.wrapper import Forward, upgraded, wrap
 from .training import Recipe, Trainer, pickling
@@ -248,6 +249,7 @@ NAMES: dict[str, Fields] = {
     "kernels.tensor": {"Tensor": _Tensor},
     "recipe": {"Recipe": Recipe},
     "recomputing": _old_forward("recomputing", _recomputing, 3),
+    "report": {kind.__name__: kind for kind in (OrdinaryRow, SeededRow, Summary)},
     "selection.dropback": {"DropBack": DropBack},
     "selection.regrow": {"Regrow": Regrow},
     "selection.rule": {"Fixed": Fixed, "Swap": Swap},

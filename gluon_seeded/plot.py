@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .kernels import TILE, spans
-from .report import Summary
+from .model.summary import Summary
 from .weight import SeededWeight
 
 if TYPE_CHECKING:

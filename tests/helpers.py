@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 from numpy.testing import assert_allclose
@@ -12,6 +13,9 @@ import gluon_seeded as gs
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def noise(*shape, seed=0):
@@ -177,3 +181,10 @@ class Residual(gluon.HybridBlock):
     def hybrid_forward(self, F, x):
         y = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
         return F.Activation(y + (x if self.shortcut is None else self.shortcut(x)), "relu")
+
+
+def with_norm(ctx=None, initialize=True):
+    net = gluon.nn.Sequential()
+    net.add(gs.nn.Dense(30, budget=0.2), gluon.nn.BatchNorm(), gs.nn.Dense(4, budget=0.3))
+    initialize and net.initialize(mx.init.Normal(0.3), ctx)
+    return net

@@ -19,7 +19,7 @@ from mxnet import gluon, nd
 
 PACKAGE = Path(gs.__file__).parent
 LAYERS = [
-    "interrupts kernels",
+    "kernels",
     "core",
     "selection codec",
     "reader merging __main__",
@@ -29,7 +29,7 @@ LAYERS = [
     "ops",
     "nn rnn",
     "training",
-    "demo report plot conversion checkpoint values average _legacy",
+    "demo plot model _legacy",
     "__init__",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -1,13 +1,12 @@
 """The Python in the README and docs/ runs, and their links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 import gluon_seeded as gs
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -4,14 +4,13 @@ import json
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import noise
+from helpers import ROOT, noise
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 both_ways = pytest.mark.parametrize("seeded", [False, True], ids=["stock", "seeded"])
 text_models = pytest.mark.parametrize("name", ["language_model", "transformer"])
 # `convert` warns of a weight matrix that it leaves dense.

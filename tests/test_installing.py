@@ -4,15 +4,13 @@ import os
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 from packaging.requirements import Requirement
 
 import gluon_seeded as gs
 from gluon_seeded.kernels import threads
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture
@@ -58,7 +56,7 @@ for module, names in [
 ]:
     for name in names.split():
         vars(module).pop(name, None)
-import gluon_seeded as gs, gluon_seeded.interrupts
+import gluon_seeded as gs, gluon_seeded.core.interrupts
 print(sum(abs(tensor.to_numpy()).sum() for tensor in gs.read(sys.argv[1]).values()))
 """
     path = ROOT / "tests/fixtures/v1.checkpoint"

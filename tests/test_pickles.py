@@ -6,9 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_values, backward, mlp, train
+from fixture_nets import build, digest
+from helpers import FIXTURES, assert_close, assert_same_values, backward, mlp, train
 from numpy.testing import assert_array_equal
-from test_checkpoint import FIXTURES, build, digest
 
 import gluon_seeded as gs
 from gluon_seeded import _legacy

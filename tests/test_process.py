@@ -2,10 +2,9 @@
 
 import os
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import run_script
+from helpers import ROOT, run_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 ENGINES = pytest.mark.parametrize("engine", ["ThreadedEnginePerDevice", "NaiveEngine"])
@@ -35,12 +34,10 @@ def test_a_loop_that_never_waits(engine):
 
 
 def test_the_layers_under_the_naive_engine():
-    tests = Path(__file__).parent
     chosen = "test_dense or follow_grad_req or summed_gradient or regenerate"
     chosen += " or random_draws or nested"
-    files = [
-        tests / f"test_{name}.py" for name in ("layers", "candidates", "custom_blocks", "recompute")
-    ]
+    names = "layers", "candidates", "custom_blocks", "recompute"
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in names]
     run_script(
         "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))",
         *(*files, "-k", chosen, "-p", "no:cacheprovider"),

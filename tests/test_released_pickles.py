@@ -1,17 +1,14 @@
 """Pickles from the time of format 3. Each holds the values that its own release computed."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_close, noise, train, values
+from helpers import FIXTURES, assert_close, noise, train, values
 
 import gluon_seeded as gs
 
 from mxnet import autograd, nd
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def load(name):

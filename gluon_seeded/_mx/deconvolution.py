@@ -6,26 +6,22 @@ import functools
 import inspect
 from typing import Any, Callable
 
-from mxnet import autograd, nd, npx
+from mxnet import autograd, nd
 
 from .copies import Copy
+
+_replacements: list[Callable[..., nd.NDArray]] = []
+_signature = functools.cache(inspect.signature)
 
 
 def redirect(replacement: Callable[..., nd.NDArray]) -> None:
     """Have recorded calls on a seeded weight's copy go to `replacement`, with named arguments."""
-    for module, name in ((nd, "Deconvolution"), (nd.op, "Deconvolution"), (npx, "deconvolution")):
-        setattr(module, name, _guarded(getattr(module, name), replacement))
+    _replacements[:] = [replacement]
 
 
-def _guarded(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(stock).parameters)
-
-    @functools.wraps(stock)
-    def deconvolution(*args: Any, **kwargs: Any) -> Any:
-        named = {**dict(zip(names, args)), **kwargs}
-        weight = named.get("weight")
-        if isinstance(weight, Copy) and weight.weight and autograd.is_recording():
-            return replacement(**{**named, "weight": weight.weight})
-        return stock(*args, **kwargs)
-
-    return deconvolution
+def call(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    named = {**dict(zip(_signature(stock).parameters, args)), **kwargs}
+    weight = named.get("weight")
+    if isinstance(weight, Copy) and weight.weight and autograd.is_recording():
+        return _replacements[0](**{**named, "weight": weight.weight})
+    return stock(*args, **kwargs)

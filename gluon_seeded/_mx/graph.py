@@ -23,7 +23,7 @@ import numpy as np
 from mxnet import Context, autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from . import arrays, topology
 from .topology import Topology
 
@@ -215,20 +215,17 @@ def _in_a_callback() -> bool:
     )
 
 
-_stock_backward = _LIB.MXAutogradBackwardEx
-
-
-def _backward(*arguments: Any) -> int:
+def backward_pass(stock: Callable[..., int], *arguments: Any) -> int:
     """The C call under `NDArray.backward`, `autograd.backward` and `autograd.grad`."""
     global _is_retained
     if not _nodes:
-        return _stock_backward(*arguments)
+        return stock(*arguments)
     # A pass may start another, in a callback. NaiveEngine runs those on the caller's thread.
     if _in_a_callback() or _sweep_thread == threading.get_ident():
         _is_retained |= _retains(arguments)
         _replay.graph = _inspected(arguments)
-        return _stock_backward(*arguments)
-    return _backward_and_wait(arguments)
+        return stock(*arguments)
+    return _backward_and_wait(stock, arguments)
 
 
 def _retains(arguments: tuple[Any, ...]) -> bool:
@@ -249,14 +246,14 @@ def _inspected(arguments: tuple[Any, ...]) -> Topology | None:
 
 
 @uninterrupted
-def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
+def _backward_and_wait(stock: Callable[..., int], arguments: tuple[Any, ...]) -> int:
     global _sweep, _sweep_thread, _is_retained
     with _turn:
         _sweep, _sweep_thread = Sweep(next(_numbers), not arguments[3]), threading.get_ident()
         try:
             collect()
             graph, _is_retained = _inspected(arguments), _retains(arguments)
-            check_call(_stock_backward(*arguments))
+            check_call(stock(*arguments))
             settle()
             if arguments[7].value:  # train_mode
                 _finish(_jobs, graph)
@@ -269,9 +266,6 @@ def _backward_and_wait(arguments: tuple[Any, ...]) -> int:
             _jobs.clear()
     collect()
     return 0
-
-
-_LIB.MXAutogradBackwardEx = _backward
 
 
 class _Node:

@@ -10,7 +10,6 @@ from mxnet import autograd
 from mxnet.gluon import Block, HybridBlock, SymbolBlock, rnn
 
 from . import blocks, rollback
-from .patches import wraps
 
 # By a block's name scope, since a user's Block need not be hashable.
 _hiding: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
@@ -24,10 +23,6 @@ def hybridize(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any)
         with rollback.undoing(blocks.distinct(net)):
             stock(net, *args, **kwargs)
             demote(net)
-
-
-wraps(Block)(hybridize)
-wraps(HybridBlock)(hybridize)
 
 
 def demote(net: Block) -> None:
@@ -50,8 +45,7 @@ def _split(block: HybridBlock) -> None:
             blocks.deactivate(child)  # cells keep dropout masks between steps, which a piece cannot
 
 
-@wraps(HybridBlock)
-def _call_cached_op(stock: Any, block: HybridBlock, *args: Any) -> Any:
+def call_compiled(stock: Any, block: HybridBlock, *args: Any) -> Any:
     if isinstance(block, SymbolBlock):
         return stock(block, *args)
     is_compiled = block._cached_op is not None
@@ -104,7 +98,6 @@ def _returns_an_input(block: HybridBlock, args: tuple[Any, ...]) -> bool:
     return not set(graph.list_outputs()).isdisjoint(graph.list_inputs())
 
 
-@wraps(HybridBlock)
 def export(stock: Any, block: HybridBlock, *args: Any, **kwargs: Any) -> Any:
     if blocks.is_seeded(block):
         raise RuntimeError(

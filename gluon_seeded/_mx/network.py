@@ -10,7 +10,7 @@ from typing import Callable
 
 from mxnet import base
 
-from ..interrupts import ctrl_c_is_waiting, uninterrupted
+from ..core.interrupts import ctrl_c_is_waiting, uninterrupted
 
 _GRACE = 5.0  # seconds that the other workers get to finish a step after Ctrl-C
 _abandoned = threading.Event()

@@ -12,7 +12,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from . import arrays
 
 

@@ -22,8 +22,8 @@ from ..codec import CheckpointError, atomic, bases, params, record
 from ..codec.atomic import PathLike
 from ..codec.needs import Needs
 from ..core import Capture
+from ..core.interrupts import uninterrupted
 from ..core.stored import Copied
-from ..interrupts import uninterrupted
 from . import arrays, origins, parameter
 from .parameter import Virtual
 

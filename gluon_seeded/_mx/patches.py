@@ -1,139 +1,60 @@
-"""The stock methods that offer no hook, each wrapped once.
+"""Every stock call that importing the package wraps, and why.
 
-For a net without seeded weights, buffers or a base, every wrapper only calls the stock method.
+A wrapper takes the stock function first. Where nothing of ours is involved, it only calls that.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import re
-import threading
-from collections.abc import Collection, Iterator
 from typing import Any, Callable
 
-from mxnet.gluon import Block, Parameter, ParameterDict
+from mxnet import nd, npx
+from mxnet.base import _LIB
+from mxnet.gluon import Block, HybridBlock, Parameter, ParameterDict
 
-from . import blocks, origins, params_files
-from .layers import persists
-from .parameter import Virtual
+from . import containers, deconvolution, graph, hybrid, rollback
 
-_summary = threading.local()
-_REMOTE = re.compile("(s3|hdfs|viewfs|azure)://")  # MXNet reaches these itself
-
-
-def wraps(owner: type) -> Callable[[Callable[..., Any]], None]:
-    """Replace the method of the same name by a function that takes the stock one first."""
-
-    def install(function: Callable[..., Any]) -> None:
-        stock = getattr(owner, function.__name__)
-
-        @functools.wraps(stock)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(stock, self, *args, **kwargs)
-
-        setattr(owner, function.__name__, method)
-
-    return install
-
-
-@wraps(ParameterDict)
-def zero_grad(stock: Any, params: ParameterDict) -> None:
-    """The stock method clears Gluon's own arrays, and does not ask the Parameters."""
-    stock(params)
-    for param in params.values():
-        if isinstance(param, Virtual):
-            param.zero_grad()
-
-
-@wraps(ParameterDict)
-def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> None:
-    load = functools.partial(stock, params, *args, **kwargs)
-    path = args[5] if len(args) > 5 else kwargs.get("filename")
-    params_files.load(params.values(), load, path)
+PATCHES: list[tuple[object, str, Callable[..., Any]]] = [
+    # Our nodes run Python on MXNet's threads, so a pass must end before the program goes on.
+    (_LIB, "MXAutogradBackwardEx", graph.backward_pass),
+    # It clears Gluon's own arrays, and would miss the slices.
+    (ParameterDict, "zero_grad", containers.zero_grad),
+    # Loading must be whole or not at all, and must skip transient buffers.
+    (ParameterDict, "load_dict", containers.load_dict),
+    (Block, "load_parameters", containers.load_parameters),
+    # The stock writer is not atomic, reports no full disk, and would overwrite a base.
+    (ParameterDict, "save", containers.save),
+    (Block, "save_parameters", containers.save_parameters),
+    # A frozen tensor of a base is pickled as its hash.
+    (Parameter, "__reduce_ex__", containers.reduce),
+    # It would build every weight just to count its values.
+    (Block, "summary", containers.summary),
+    # These stop wherever a block raises, and would leave a seeded net half changed.
+    (Block, "__call__", rollback.call),
+    (Block, "cast", rollback.cast),
+    (ParameterDict, "initialize", rollback.all_or_nothing),
+    (ParameterDict, "reset_ctx", rollback.all_or_nothing),
+    (ParameterDict, "setattr", rollback.set_attribute),
+    # A Symbol cannot hold a seeded weight, so only a net's stock parts compile.
+    (Block, "hybridize", hybrid.hybridize),
+    (HybridBlock, "hybridize", hybrid.hybridize),
+    (HybridBlock, "_call_cached_op", hybrid.call_compiled),
+    (HybridBlock, "export", hybrid.export),
+    # Its backward crashes on a weight that is no leaf of the graph.
+    (nd, "Deconvolution", deconvolution.call),
+    (nd.op, "Deconvolution", deconvolution.call),
+    (npx, "deconvolution", deconvolution.call),
+]
 
 
-@wraps(Block)
-def load_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> None:
-    """A file with no dot in any name is matched to `collect_params()`, transient buffers too."""
-    params = blocks.first_names(net)
-    load = functools.partial(stock, net, filename, *args, **kwargs)
-    if all(map(persists, params)):
-        return params_files.load(params, load, filename)
-    saved = ParameterDict(net.params.prefix)
-    saved.update({name: param for name, param in net.collect_params().items() if persists(param)})
-    with _shadowing([net], "collect_params", lambda _: saved):
-        return params_files.load(params, load, filename)
+def install() -> None:
+    for owner, name, wrapper in PATCHES:
+        setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
 
 
-@wraps(ParameterDict)
-def save(stock: Any, params: ParameterDict, filename: Any, strip_prefix: str = "") -> None:
-    named = {param.name.removeprefix(strip_prefix): param for param in params.values()}
-    # The stock method refuses a wrong prefix before it writes.
-    has_prefix = all(param.name.startswith(strip_prefix) for param in params.values())
-    if has_prefix and _is_for_us(filename, params.values()):
-        return params_files.save(filename, named)
-    return stock(params, filename, strip_prefix)
+def _wrapped(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
 
-
-@wraps(Block)
-def save_parameters(stock: Any, net: Block, filename: Any, deduplicate: bool = False) -> None:
-    if not _is_for_us(filename, blocks.first_names(net)):
-        return stock(net, filename, deduplicate)
-    named = net._collect_params_with_prefix()
-    if deduplicate:  # as in Gluon, a shared Parameter keeps its last name
-        last_names = {param: name for name, param in named.items()}
-        named = {name: param for param, name in last_names.items()}
-    return params_files.save(filename, named)
-
-
-def _is_for_us(filename: Any, params: Collection[Parameter]) -> bool:
-    return any(map(params_files.is_ours, params)) and not _REMOTE.match(str(filename))
-
-
-@wraps(Parameter)
-def __reduce_ex__(stock: Any, param: Parameter, protocol: int) -> Any:
-    reduced = stock(param, protocol)
-    if not origins.is_tied(param) or len(reduced) < 3 or not isinstance(reduced[2], dict):
-        return reduced
-    return *reduced[:2], origins.pickled_state(param, reduced[2]), *reduced[3:]
-
-
-@contextlib.contextmanager
-def _shadowing(owners: Collection[Block], name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Give some blocks another method, for the length of one stock call."""
-    try:
-        for block in owners:
-            vars(block)[name] = functools.partial(method, block)
-        yield
-    finally:
-        for block in owners:
-            vars(block).pop(name, None)
-
-
-@wraps(Block)
-def summary(stock: Any, net: Block, *inputs: Any) -> Any:
-    """The hooks of the stock method call `data()` on every Parameter, just to ask its size."""
-
-    def register(block: Block, hook: Callable[..., None]) -> Any:
-        def sizing(*args: Any) -> None:
-            _summary.sizing = True
-            try:
-                hook(*args)
-            finally:
-                _summary.sizing = False
-
-        return Block.register_forward_hook(block, sizing)
-
-    owners = {
-        block
-        for _, block in blocks.walk(net)
-        if any(isinstance(param, Virtual) for param in block.params.values())
-    }
-    with _shadowing(owners, "register_forward_hook", register):
-        return stock(net, *inputs)
-
-
-def only_sizes_are_wanted() -> bool:
-    """Whether `Block.summary` is counting values."""
-    return getattr(_summary, "sizing", False)
+    return patched

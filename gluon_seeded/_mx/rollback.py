@@ -15,10 +15,9 @@ from typing import Any, Callable
 from mxnet import autograd
 from mxnet.gluon import Block, Parameter, ParameterDict
 
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from . import blocks, parameter
 from .parameter import Virtual
-from .patches import wraps
 
 _running = threading.local()
 # For each block that has been called, the Parameters that its next call may settle. The key is the
@@ -84,7 +83,6 @@ def outermost(call: str) -> Iterator[bool]:
         vars(_running)[call] = is_inside
 
 
-@wraps(Block)
 def cast(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any) -> None:
     with outermost("cast") as is_first:
         owners = parts(net) if is_first and blocks.is_seeded(net) else []
@@ -92,7 +90,7 @@ def cast(stock: Callable[..., None], net: Block, *args: Any, **kwargs: Any) -> N
             stock(net, *args, **kwargs)
 
 
-def _all_or_nothing(
+def all_or_nothing(
     stock: Callable[..., None], params: ParameterDict, *args: Any, **kwargs: Any
 ) -> None:
     forget_shapes()
@@ -121,26 +119,14 @@ def _restoring_last(weights: Collection[Any]) -> Iterator[None]:
     uninterrupted(lambda: [restore() for restore in queue])()
 
 
-@wraps(ParameterDict)
-def initialize(stock: Callable[..., None], params: ParameterDict, *args: Any, **named: Any) -> None:
-    _all_or_nothing(stock, params, *args, **named)
-
-
-@wraps(ParameterDict)
-def reset_ctx(stock: Callable[..., None], params: ParameterDict, *args: Any, **named: Any) -> None:
-    _all_or_nothing(stock, params, *args, **named)
-
-
-@wraps(ParameterDict)
-def setattr(stock: Callable[..., None], params: ParameterDict, name: str, value: Any) -> None:
+def set_attribute(stock: Callable[..., None], params: ParameterDict, name: str, value: Any) -> None:
     """Setting `dtype` casts."""
     is_seeded = any(isinstance(param, Virtual) for param in params.values())
     with undoing(params.values() if is_seeded and name == "dtype" else []):
         stock(params, name, value)
 
 
-@wraps(Block)
-def __call__(stock: Callable[..., Any], net: Block, *args: Any, **kwargs: Any) -> Any:
+def call(stock: Callable[..., Any], net: Block, *args: Any, **kwargs: Any) -> Any:
     """A first call on a wrong input must not fix the shapes of the layers that it got through."""
     if _unsettled.get(net._scope) == []:
         return stock(net, *args, **kwargs)

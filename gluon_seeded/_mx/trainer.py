@@ -10,7 +10,7 @@ import numpy as np
 from mxnet import autograd, gluon, nd
 from mxnet.optimizer import Optimizer
 
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from . import arrays
 
 

@@ -12,8 +12,8 @@ from mxnet import gluon, nd
 from .. import ops
 from .._mx import arrays, layers, parameter
 from ..core import MAX_ARRAY, Matrix, edits
+from ..core.interrupts import uninterrupted
 from ..core.matrix import shape_problem
-from ..interrupts import uninterrupted
 from ..selection.start import Pins
 from ..weight import SeededWeight
 from ..weight.allowance import Allowance

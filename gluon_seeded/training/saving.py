@@ -16,7 +16,7 @@ from .._mx import trainer as private
 from ..codec.container import Arrays
 from ..codec.errors import require
 from ..core import Matrix
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from . import attributes, optimizers, progress
 from .progress import Progress
 from .slots import SeededSlot, Slot

@@ -11,7 +11,7 @@ from .._mx import graph, parameter, statistics
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
 from ..codec import bases, container
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout

@@ -15,11 +15,11 @@ import numpy as np
 import mxnet as mx
 from mxnet import nd
 
-from .._mx import arrays, graph, hybrid, parameter, patches, statistics  # noqa: F401 (hybrid wraps Gluon)
+from .._mx import arrays, containers, graph, parameter, statistics
 from ..codec import CheckpointError, bases, record
 from ..core import Capture, Matrix, Seeded, edits
+from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
-from ..interrupts import uninterrupted
 from . import initializers, materialize, pool, thawing
 from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget
@@ -121,7 +121,7 @@ class SeededWeight(parameter.Virtual):
 
     def data(self, ctx: mx.Context | None = None) -> nd.NDArray:
         """Build a copy of the whole tensor. Under `record()` its gradient goes to the slice."""
-        if patches.only_sizes_are_wanted():
+        if containers.only_sizes_are_wanted():
             return SimpleNamespace(size=self.slice.matrix.size)
         return materialize.copy_for_user(self, ctx)
 

@@ -14,7 +14,7 @@ from mxnet import autograd, nd
 
 from .._mx import arrays, graph
 from ..core import Capture, Matrix
-from ..interrupts import uninterrupted
+from ..core.interrupts import uninterrupted
 from ..selection.moves import Move
 
 _allocating = threading.Lock()  # a program may run one thread for each context

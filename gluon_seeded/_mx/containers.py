@@ -1,0 +1,114 @@
+"""Gluon's calls on all of a net's Parameters, where those offer a seeded weight no hook."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Collection, Iterator
+from typing import Any, Callable
+
+from mxnet.gluon import Block, Parameter, ParameterDict
+
+from . import blocks, origins, params_files
+from .layers import persists
+from .parameter import Virtual
+
+_summary = threading.local()
+_REMOTE = re.compile("(s3|hdfs|viewfs|azure)://")  # MXNet reaches these itself
+
+
+def zero_grad(stock: Any, params: ParameterDict) -> None:
+    """The stock method clears Gluon's own arrays, and does not ask the Parameters."""
+    stock(params)
+    for param in params.values():
+        if isinstance(param, Virtual):
+            param.zero_grad()
+
+
+def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> None:
+    load = functools.partial(stock, params, *args, **kwargs)
+    path = args[5] if len(args) > 5 else kwargs.get("filename")
+    params_files.load(params.values(), load, path)
+
+
+def load_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> None:
+    """A file with no dot in any name is matched to `collect_params()`, transient buffers too."""
+    params = blocks.first_names(net)
+    load = functools.partial(stock, net, filename, *args, **kwargs)
+    if all(map(persists, params)):
+        return params_files.load(params, load, filename)
+    saved = ParameterDict(net.params.prefix)
+    saved.update({name: param for name, param in net.collect_params().items() if persists(param)})
+    with _shadowing([net], "collect_params", lambda _: saved):
+        return params_files.load(params, load, filename)
+
+
+def save(stock: Any, params: ParameterDict, filename: Any, strip_prefix: str = "") -> None:
+    named = {param.name.removeprefix(strip_prefix): param for param in params.values()}
+    # The stock method refuses a wrong prefix before it writes.
+    has_prefix = all(param.name.startswith(strip_prefix) for param in params.values())
+    if has_prefix and _is_for_us(filename, params.values()):
+        return params_files.save(filename, named)
+    return stock(params, filename, strip_prefix)
+
+
+def save_parameters(stock: Any, net: Block, filename: Any, deduplicate: bool = False) -> None:
+    if not _is_for_us(filename, blocks.first_names(net)):
+        return stock(net, filename, deduplicate)
+    named = net._collect_params_with_prefix()
+    if deduplicate:  # as in Gluon, a shared Parameter keeps its last name
+        last_names = {param: name for name, param in named.items()}
+        named = {name: param for param, name in last_names.items()}
+    return params_files.save(filename, named)
+
+
+def _is_for_us(filename: Any, params: Collection[Parameter]) -> bool:
+    return any(map(params_files.is_ours, params)) and not _REMOTE.match(str(filename))
+
+
+def reduce(stock: Any, param: Parameter, protocol: int) -> Any:
+    reduced = stock(param, protocol)
+    if not origins.is_tied(param) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    return *reduced[:2], origins.pickled_state(param, reduced[2]), *reduced[3:]
+
+
+@contextlib.contextmanager
+def _shadowing(owners: Collection[Block], name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Give some blocks another method, for the length of one stock call."""
+    try:
+        for block in owners:
+            vars(block)[name] = functools.partial(method, block)
+        yield
+    finally:
+        for block in owners:
+            vars(block).pop(name, None)
+
+
+def summary(stock: Any, net: Block, *inputs: Any) -> Any:
+    """The hooks of the stock method call `data()` on every Parameter, just to ask its size."""
+
+    def register(block: Block, hook: Callable[..., None]) -> Any:
+        def sizing(*args: Any) -> None:
+            _summary.sizing = True
+            try:
+                hook(*args)
+            finally:
+                _summary.sizing = False
+
+        return Block.register_forward_hook(block, sizing)
+
+    owners = {
+        block
+        for _, block in blocks.walk(net)
+        if any(isinstance(param, Virtual) for param in block.params.values())
+    }
+    with _shadowing(owners, "register_forward_hook", register):
+        return stock(net, *inputs)
+
+
+def only_sizes_are_wanted() -> bool:
+    """Whether `Block.summary` is counting values."""
+    return getattr(_summary, "sizing", False)

@@ -1,0 +1,1 @@
+"""What a user does to a whole net: convert it, save it, copy it, average it and sum it up."""

@@ -1,0 +1,183 @@
+"""A net, and its trainer, in one file that is written and loaded whole or not at all."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from mxnet import gluon
+
+from .._mx import base_notes, blocks, graph, origins
+from ..codec import CheckpointError, atomic, bases, container, record
+from ..codec.errors import require
+from ..core import Matrix
+from ..core.interrupts import uninterrupted
+from ..core.stored import Copied
+from ..training import Trainer, saving, state_of
+from ..weight.deferred import Deferred
+from ..weight.settings import warn_of_other_budget
+from . import values
+
+
+def save_checkpoint(
+    path: container.PathLike,
+    net: gluon.Block,
+    trainer: Trainer | None = None,
+    *,
+    dtype: Any = None,
+    bits: int | None = None,
+    base: container.PathLike | None = None,
+) -> None:
+    """Save a net, and its trainer if given. A crash or a full disk leaves the old file whole.
+
+    To ship a smaller model, `dtype="float16"` rounds the deltas, and `bits`, from 2 to 8, quantizes
+    and compresses them, those of biases too. Resuming from such a file is not exact. Ordinary
+    Parameters and the trainer's state keep their types.
+
+    A fine-tune names its base, and holds none of its values. Those of `convert(base=True)` are
+    written beside it, once, unless `base` is the path of a model that already holds them.
+    """
+    _check_arguments(net, trainer)
+    dtype = np.dtype(np.float32 if dtype is None else dtype)
+    if dtype not in (np.float32, np.float16):
+        raise ValueError(f"dtype must be float32 or float16, not {dtype}")
+    if bits is not None and not (isinstance(bits, Integral) and 2 <= bits <= 8):
+        raise ValueError(f"bits must be a whole number from 2 to 8, not {bits!r}")
+    if bits is not None and dtype != np.float32:
+        raise ValueError(f"Give bits ({bits}) or dtype ({dtype}), not both")
+    graph.settle()
+    stored, named = container.Arrays(), blocks.named_parameters(net)
+    on_base = base_notes.Saving(path, named, base)
+    bases.refuse_overwriting(path)
+    items = {
+        param: _item(param, on_base.copies.get(param), dtype, bits and int(bits), stored)
+        for param in dict.fromkeys(named.values())
+    }
+    content: dict[str, Any] = {"net": {name: items[param] for name, param in named.items()}}
+    if trainer is not None:
+        content["trainer"] = saving.describe(state_of(trainer), stored)
+    if (header := on_base.header()) is not None:
+        content["base"] = header
+    versions = [_version(item, stored) for item in items.values()]
+    with atomic.replacing(path) as file:
+        version = max(saving.version(content), 2 if bits else 1, *versions)
+        container.dump(file, content, stored, version)
+        on_base.needs.write_own_values()
+
+
+def _version(item: dict[str, Any], stored: container.Arrays) -> int:
+    ((kind, content),) = item.items()
+    if kind in ("seeded", "copied"):
+        return record.version_of(stored[content].data)
+    return 2 if kind == "waiting" else 1
+
+
+def _item(
+    param: gluon.Parameter,
+    copy: Copied | None,
+    dtype: Any,
+    bits: int | None,
+    stored: container.Arrays,
+) -> dict[str, Any]:
+    if copy is not None:
+        return {"copied": stored.add(record.encode_copy(copy))}
+    value = values.value_of(param)
+    if isinstance(value, Deferred):
+        return {"waiting": value._asdict()}
+    if isinstance(value, np.ndarray):
+        return {"dense": stored.add(value)}
+    try:
+        return {"seeded": stored.add(record.encode(value, dtype, bits))}
+    except ValueError as error:
+        raise ValueError(f"Cannot save {param.name}: {error}") from None
+
+
+def load_checkpoint(
+    path: container.PathLike,
+    net: gluon.Block,
+    trainer: Trainer | None = None,
+    *,
+    base: container.PathLike | None = None,
+) -> None:
+    """Load a net, and its trainer if given. The net need not be initialized.
+
+    The file's seeds, budgets and positions replace the net's own. Any file that cannot be loaded
+    raises `CheckpointError`, and leaves the net and the trainer as they were.
+
+    A fine-tune loads only onto the base that it was made on. If the net is on none, that is opened
+    at `base`, or else looked for from the checkpoint's folder and in Hugging Face's cache.
+    """
+    _check_arguments(net, trainer)
+    with container.reading(path) as (content, stored):
+        require("net" in content, "it holds only a trainer's state; use trainer.load_states")
+        named, finder = blocks.named_parameters(net), bases.Finder.for_file(path, content, base)
+        incoming, copies = _checked_values(named, content["net"], stored, finder)
+        notes = base_notes.incoming(named, content, {**incoming, **copies})
+        restore_trainer = trainer and saving.prepare(
+            state_of(trainer), content.get("trainer"), stored, incoming
+        )
+    if not (trainer and saving.has_headroom(content["trainer"])):
+        warn_of_other_budget(
+            [(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)]
+        )
+
+    @uninterrupted
+    def commit() -> None:
+        values.commit(incoming)
+        base_notes.give(notes, copies)
+        if restore_trainer:
+            restore_trainer()
+
+    commit()
+
+
+def _check_arguments(net: Any, trainer: Any) -> None:
+    if not isinstance(net, gluon.Block):
+        raise TypeError(f"net must be a Block, not {type(net).__name__}")
+    if trainer is not None and not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a gs.Trainer, not {type(trainer)}")
+
+
+def _checked_values(
+    named: dict[str, gluon.Parameter],
+    saved: dict[str, Any],
+    stored: container.Arrays,
+    finder: bases.Finder,
+) -> tuple[dict[gluon.Parameter, values.Value], dict[gluon.Parameter, Copied]]:
+    """What each Parameter is to hold, and which of those are their base's values."""
+    other = "it is for another architecture"
+    for name in named:
+        require(name in saved, f"{other}: it has no '{name}'")
+    for name in saved:
+        require(name in named, f"{other}: the net has no '{name}'")
+    incoming, copies = {}, {}
+    items: dict[gluon.Parameter, Any] = {}
+    for name, param in named.items():
+        if param in items:
+            require(saved[name] == items[param], f"{other}: '{name}' is shared only in the net")
+            continue
+        try:
+            value = _value(saved[name], stored, bases.Own(origins.tensor(param), finder))
+            if isinstance(value, Copied):
+                copies[param], value = value, value.values()
+            incoming[param] = values.checked(param, value, "the file")
+        except ValueError as error:
+            raise CheckpointError(f"'{name}': {error}") from None
+        items[param] = saved[name]
+    return incoming, copies
+
+
+def _value(
+    item: dict[str, Any], stored: container.Arrays, find: record.Find
+) -> values.Value | Copied:
+    ((kind, content),) = item.items()
+    if kind == "waiting":
+        return Deferred.parse(content)
+    require(kind in ("seeded", "copied", "dense"), f"it is of an unknown kind, {kind!r}")
+    array = stored.get(content)
+    if kind == "dense":
+        return array
+    decode = record.decode_copy if kind == "copied" else record.decode
+    return decode(array.reshape(-1).view(np.uint8).data, find)

@@ -1,0 +1,151 @@
+"""What a Parameter has besides its values, and how that passes to the one that replaces it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Block, Parameter
+
+from ..._mx import blocks, overrides, parameter
+from ...nn.layer import twin_of
+from ...weight import SeededWeight, initializers
+from ...weight.settings import Settings
+
+# What this package notes on Parameters of either kind.
+_NOTES = {"left_dense_because", "base_name", "base_values", "complete_shape"}
+
+
+@functools.cache
+def _reserved() -> frozenset[str]:
+    """The names to which a seeded weight gives a meaning."""
+    return frozenset(dir(SeededWeight("", (1,), None, Settings())))
+
+
+def attributes(param: Parameter) -> dict[str, Any]:
+    """Those that the user has put on a Parameter."""
+    ours = _reserved() if isinstance(param, SeededWeight) else ()
+    added = overrides.added(param).items()
+    return {name: value for name, value in added if name not in _NOTES and name not in ours}
+
+
+def obstacles(net: Block) -> dict[Parameter, str]:
+    """The ordinary Parameters that do more than a seeded weight could, each with the reason."""
+    params = [param for param in blocks.parameters(net) if not isinstance(param, SeededWeight)]
+    overridden = (name for name in dir(Parameter) if _differs(name))
+    if patched := overrides.patched_for_all(overridden):
+        return dict.fromkeys(params, f"the method Parameter.{patched[0]} is patched")
+    holders = Counter(key for param in params for key in overrides.array_ids(param))
+    found = {}
+    for param in params:
+        if reason := _obstacle(param):
+            found[param] = reason
+            for held in attributes(param).values():
+                if isinstance(held, Parameter):
+                    found.setdefault(held, f"{param.name}, which stays dense, refers to it")
+        elif any(holders[key] > 1 for key in overrides.array_ids(param)):
+            found[param] = "another Parameter holds the same array"
+    return found
+
+
+def _differs(name: str) -> bool:
+    return getattr(SeededWeight, name) is not getattr(Parameter, name)
+
+
+def _obstacle(param: Parameter) -> str | None:
+    if isinstance(param, mx.gluon.Constant) or not overrides.is_differentiable(param):
+        return "it is no weight matrix that learns"
+    if type(param) is not Parameter:
+        return f"{param.name} is a {type(param).__name__}, whose behaviour a seeded weight lacks"
+    for name in attributes(param).keys() & _reserved():
+        if hasattr(Parameter, name):
+            return f"the method {name} of {param.name} is patched"
+        return f"{param.name} has an attribute {name}, a name that seeded weights use"
+    return None
+
+
+def keep_pending(param: Parameter, weight: SeededWeight, finish: bool) -> None:
+    """Pass on an `initialize` call that is waiting for shapes.
+
+    Unless `finish`, it waits for the first forward pass even if the shapes are known by now, so
+    that another `initialize` can still take its place, as in Gluon.
+    """
+    waiting = parameter.pending(param)
+    if waiting is None or not (len(weight.shape) == 1 or initializers.is_computable(waiting.init)):
+        return  # only `discard_weights` lets such an initializer come this far
+    seed = weight.settings.seed
+    weight.seed = initializers.draw_seed() if seed is None else seed
+    parameter.defer(weight, waiting)
+    if finish:
+        weight.complete_shape(weight.shape)
+
+
+def keep_values(param: Parameter, weight: SeededWeight) -> None:
+    """Pass on the values of a bias, which is tracked in full."""
+    parameter.finish_if_given(param)
+    weight.initialize(mx.init.Zero(), param.list_ctx())
+    weight.set_data(parameter.saved_values(param))
+
+
+def redirect_references(net: Block, weights: Mapping[Parameter, SeededWeight]) -> None:
+    """Replace the old Parameters in the lists, tuples and dicts that a net's parts hold."""
+    seen: dict[int, tuple[Any, Any]] = {}
+
+    def redirected(value: Any) -> Any:
+        if isinstance(value, Parameter):
+            return weights.get(value, value)
+        if not isinstance(value, (dict, list, tuple)):
+            return value
+        if id(value) not in seen:
+            seen[id(value)] = value, value  # it may hold itself, and must stay alive for its id
+            entries = list(value.items() if isinstance(value, dict) else enumerate(value))
+            changed = {key: new for key, old in entries if (new := redirected(old)) is not old}
+            if not isinstance(value, tuple):
+                for key, new in changed.items():
+                    value[key] = new
+            elif changed:
+                items = [changed.get(key, old) for key, old in entries]
+                seen[id(value)] = value, getattr(value, "_make", type(value))(items)
+        return seen[id(value)][1]
+
+    for owner in (*blocks.distinct(net), *blocks.parameters(net)):
+        redirected(vars(owner))
+
+
+def check_plain(weight: SeededWeight) -> None:
+    """Refuse a weight whose behaviour an ordinary Parameter would lack."""
+    patched = [name for name in overrides.added(weight) if hasattr(Parameter, name)]
+    if patched or type(weight) is not SeededWeight:
+        cause = f"a patched method, {patched[0]}" if patched else "a class of your own"
+        raise TypeError(f"to_dense: {weight.name} has {cause}, which a copy would lose")
+
+
+def check_patches(caller: str, net: Block, replaced: Collection[Parameter]) -> None:
+    """Refuse a method on one block through which a copy would reach the `replaced` Parameters."""
+    inner = blocks.distinct(net)
+    reaching = {id(param) for param in replaced}
+    for block in inner:
+        if not reaching.isdisjoint(map(id, (*block.params.values(), *blocks.children(block)))):
+            reaching.add(id(block))
+    for block in inner:
+        # Gluon hands a layer's `hybrid_forward` the copy's own arrays.
+        for name in ["forward"] if twin_of(type(block)) else ["forward", "hybrid_forward"]:
+            for held in _captured(vars(block).get(name)):
+                if id(owner := getattr(held, "__self__", held)) in reaching:
+                    raise TypeError(
+                        f"{caller} copies the net, but the function that replaces {name} of "
+                        f"{block.name} would go on using the original {owner.name}. Bind a "
+                        "function that uses only its `self`, with types.MethodType."
+                    )
+
+
+def _captured(function: Any) -> Iterator[Any]:
+    """What a function refers to, which `deepcopy` does not follow."""
+    function = getattr(function, "__func__", getattr(function, "func", function))
+    if inspect.isfunction(function):
+        nonlocals, named, _, _ = inspect.getclosurevars(function)
+        yield from (*nonlocals.values(), *named.values(), *(function.__defaults__ or ()))

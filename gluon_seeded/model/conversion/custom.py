@@ -1,0 +1,64 @@
+"""The class that `convert` gives each block, a user's subclass too, and `to_dense` takes back."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from mxnet.gluon import Block
+
+from ... import nn
+from ..._mx import blocks, layers
+from ...nn.layer import TWINS, SeededLayer, twin_of
+from ...nn.twin import PLAIN_TWINS, PlainLayer, Twin
+
+
+@functools.cache
+def seeded_class(kind: Any) -> type[SeededLayer]:
+    """The twin of a stock class. A user's subclass gets the twin between itself and that class."""
+    twin = twin_of(kind)
+    assert twin is not None
+    if kind in TWINS:
+        return twin
+
+    def __reduce_ex__(self: Block, _: int) -> tuple:
+        return blank, (kind,), vars(self)  # pickle cannot find this class by name
+
+    fields = {"__reduce_ex__": __reduce_ex__, "__module__": kind.__module__, "_origin": kind}
+    return type(kind.__name__, (kind, twin), fields)
+
+
+def dense_class(kind: type[SeededLayer | Twin]) -> type:
+    """The class that a twin has once its weights are ordinary Parameters."""
+    if kind.__module__.startswith("gluon_seeded."):
+        return kind.stock
+    # A subclass that was written on a seeded layer stays one: given arrays, it runs the stock code.
+    return vars(kind).get("_origin", kind)
+
+
+def blank(kind: type) -> Block:
+    """For pickles: an instance of a user's class, once seeded, that has no attributes yet."""
+    return object.__new__(seeded_class(kind))
+
+
+blank.__module__ = "gluon_seeded"
+
+
+def give_plain_twins(net: Block) -> None:
+    """Give their twins to the layers of a seeded net that have no weight to seed."""
+    seeded: set[int] = set()
+    for block in blocks.distinct(net):
+        if blocks.holds_seeded(block) or not seeded.isdisjoint(map(id, blocks.children(block))):
+            seeded.add(id(block))
+    # A stock convolution leaves its result in MKLDNN's layout, where stock layers are the faster.
+    is_plain = True
+    for _, block in blocks.walk(net) if seeded else ():
+        is_plain = id(block) in seeded if layers.is_convolution(block) else is_plain
+        twin = PLAIN_TWINS.get(type(block))
+        if twin is not None and issubclass(twin, PlainLayer):
+            gains = is_plain or twin is nn.LayerNorm
+            gains &= twin is not nn.Activation or layers.is_relu(block)
+        else:
+            gains = twin is not None and id(block) in seeded
+        if gains:
+            block.__class__ = twin

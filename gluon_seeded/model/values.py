@@ -1,0 +1,119 @@
+"""A net's values as plain data, and the ways to give them to a net: all of them, or none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Union
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import gluon
+
+from .._mx import blocks, graph, parameter, statistics
+from ..core import Matrix
+from ..core.interrupts import uninterrupted
+from ..core.matrix import fits
+from ..weight import SeededWeight, allowance
+from ..weight.deferred import Deferred
+
+Value = Union[Matrix, np.ndarray, Deferred]
+
+
+def value_of(param: gluon.Parameter) -> Value:
+    """What a Parameter holds now. A seeded weight's deltas are not copied."""
+    if isinstance(param, SeededWeight) and param.is_ready:
+        return param.slice.read()
+    if parameter.pending(param) and not parameter.finish_if_given(param):
+        return Deferred.of(param)
+    if isinstance(param, SeededWeight):
+        parameter.raise_uninitialized(param)
+    return parameter.saved_values(param).asnumpy()
+
+
+def checked(param: gluon.Parameter, value: Value, source: str) -> Value:
+    """The value as the Parameter can take it, or a ValueError that says why it cannot."""
+    known = value.shape if param.shape is None else param.shape
+    if not fits(known, value.shape):
+        raise ValueError(f"its shape is {known} in the net, and {value.shape} in {source}")
+    kind = "seeded" if isinstance(param, SeededWeight) else "dense"
+    if isinstance(value, np.ndarray):
+        if value.dtype != (dtype := np.dtype(param.dtype)):
+            raise ValueError(f"it is {dtype} in the net, and {value.dtype} in {source}")
+        if not value.size:
+            raise ValueError("it is empty")
+        if kind == "seeded" and param.settings.elastic:
+            return Matrix.dense(value)
+    if (kind == "seeded") != (
+        value.seeded if isinstance(value, Deferred) else isinstance(value, Matrix)
+    ):
+        raise ValueError(f"it is {kind} in the net, but not in {source}")
+    return value.settled(param) if isinstance(value, Deferred) else value
+
+
+@uninterrupted
+def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> None:
+    """Put checked values in place. `contexts` are for the Parameters that have none yet."""
+    parameter.refuse_if_showing(values, "load values")
+    graph.settle()
+    for param, value in values.items():
+        placed = parameter.pending(param) or (
+            param.is_ready if isinstance(param, SeededWeight) else parameter.is_initialized(param)
+        )
+        where = param.list_ctx() if placed else contexts or [mx.cpu()]
+        if isinstance(value, Deferred):
+            value.give_to(param, where)
+        elif isinstance(value, Matrix):
+            param.restore(value, where)
+        else:
+            parameter.load_array(param, value, where)
+    statistics.note_load(values)
+    allowance.recount(param for param in values if isinstance(param, SeededWeight))
+
+
+def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
+    """Make `target` equal to `source`, a net of the same structure, without building a weight.
+
+    Seeds, positions and deltas are copied, and so are ordinary Parameters. The target keeps its
+    own contexts and `grad_req`. It need not be initialized.
+
+    >>> import gluon_seeded as gs
+    >>> online, target = (gs.nn.Dense(100, in_units=500) for _ in range(2))
+    >>> online.initialize()
+    >>> copy_weights(online, target)
+    >>> online.weight.seed == target.weight.seed
+    True
+    """
+    for net in (source, target):
+        if not isinstance(net, gluon.Block):
+            raise TypeError(f"copy_weights takes two Blocks, not {type(net).__name__}")
+    theirs, ours = blocks.named_parameters(source), blocks.named_parameters(target)
+    if odd := sorted(set(theirs) ^ set(ours)):
+        raise ValueError(f"copy_weights: only one of the two nets has {', '.join(odd)}")
+    parameter.refuse_if_showing(ours.values(), "copy weights into a net")
+    origins: dict[gluon.Parameter, gluon.Parameter] = {}
+    values = {}
+    for name, param in ours.items():
+        try:
+            if origins.setdefault(param, theirs[name]) is not theirs[name]:
+                raise ValueError("it is shared only in the target")
+            values[param] = checked(param, value_of(theirs[name]), "the source")
+        except ValueError as error:
+            raise ValueError(f"copy_weights: '{name}': {error}") from None
+    _copy(origins, values)
+
+
+@uninterrupted
+def _copy(
+    origins: Mapping[gluon.Parameter, gluon.Parameter], values: Mapping[gluon.Parameter, Value]
+) -> None:
+    weights = {p: o for p, o in origins.items() if isinstance(o, SeededWeight) and o.is_ready}
+    # Taken first, since the two nets may share weights.
+    known = {p: (origin.allowance_of_copy(), origin.full_scale) for p, origin in weights.items()}
+    for param, origin in origins.items():
+        notes = {k: v for k, v in vars(origin).items() if k in ("base_name", "base_values")}
+        vars(param).update(notes)
+    commit(values, next((origin.list_ctx() for origin in origins.values()), None))
+    for param, (own, full_scale) in known.items():
+        param.allowance, param.full_scale = own, full_scale
+    allowance.recount(known)

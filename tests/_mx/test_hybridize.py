@@ -1,0 +1,155 @@
+"""`hybridize()`, Symbols and shape inference on seeded nets."""
+
+import numpy as np
+import pytest
+from helpers import ROOT, assert_close, assert_twins, copy_into, mlp, noise, perturb
+
+import gluon_seeded as gs
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+
+
+class Scaled(gluon.HybridBlock):
+    """It can be traced inside its parent, but could not be compiled alone."""
+
+    def hybrid_forward(self, F, x, factor):
+        return x * factor
+
+
+class Parent(gluon.HybridBlock):
+    def __init__(self, nn, rnn, **options):
+        super().__init__()
+        self.stock = gluon.nn.HybridSequential()
+        self.stock.add(gluon.nn.Conv1D(4, 1), gluon.nn.BatchNorm(), gluon.nn.Activation("tanh"))
+        self.conv, self.scaled = nn.Conv1D(4, 2, activation="tanh", **options), Scaled()
+        self.lstm, self.out = rnn.LSTM(5, layout="NTC", **options), nn.Dense(6, **options)
+        self.gate = self.params.get("gate", shape=(2, 0), allow_deferred_init=True)
+
+    def hybrid_forward(self, F, x, gate):
+        x = self.out(self.lstm(self.scaled(self.conv(self.stock(x) + self.stock(-x)), 3)))
+        return F.FullyConnected(x, gate, num_hidden=2, no_bias=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"static_alloc": True, "static_shape": True}, {"inline_limit": 0}]
+)
+def test_stock_parts_compile_and_the_results_are_the_same(options, monkeypatch):
+    net, x = Parent(gs.nn, gs.rnn, budget=0.3), noise(3, 2, 6)
+    net.initialize(mx.init.Xavier())
+    net.hybridize(**options)
+    net(x)
+    stock = copy_into(Parent(gluon.nn, gluon.rnn), perturb(net))
+    with monkeypatch.context() as patch:
+        patch.setattr(gs.weight.materialize, "materialize", None)  # no weight is ever built
+        net(x)
+    assert_twins(net, stock, x, passes=2)
+    assert net.stock._cached_op is not None and net._cached_op is None
+    net.hybridize(False)
+    assert not net.stock._active
+
+
+def test_a_net_without_seeded_weights_compiles_whole():
+    net = Parent(gluon.nn, gluon.rnn)
+    net.initialize()
+    net.hybridize()
+    net(noise(3, 2, 6))
+    assert net._cached_op is not None and net.stock._cached_op is None
+
+
+def test_a_seeded_layer_that_joins_after_hybridize():
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.Flatten())
+    net.hybridize()
+    net.add(gs.nn.Embedding(10**8, 64, budget=9))
+    net.initialize()
+    assert net(nd.ones((2, 1, 3))).shape == (2, 3, 64)
+
+
+def test_export_names_the_way_to_it(tmp_path):
+    net = mlp()
+    net.hybridize()
+    net(noise(1, 20))
+    with pytest.raises(RuntimeError, match=r"gs\.to_dense"):
+        net.export(str(tmp_path / "net"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_infer_shape():
+    net = gluon.nn.HybridSequential()
+    net.add(gs.nn.Conv2D(4, 3), gs.nn.VariationalDense(7), gs.nn.Dense(2))
+    net.infer_shape(noise(1, 3, 5, 5))
+    assert [layer.weight.shape for layer in net] == [(4, 3, 3, 3), (7, 36), (2, 7)]
+    net.initialize()
+    assert net[1].log_variance.data().shape == (7, 36)
+
+
+def test_a_symbol_block_of_a_seeded_net_computes_what_it_does():
+    net, data = perturb(mlp(budget=0.3)), mx.sym.var("data")
+    traced = gluon.SymbolBlock(net(data), data, net.collect_params())
+    assert_close(traced(noise(2, 20)), net(noise(2, 20)))
+
+
+def critic(nn, **options):
+    net = gluon.nn.HybridSequential()
+    net.add(nn.Conv1D(3, 2, activation="tanh", **options), nn.Dense(1, **options))
+    net.initialize(mx.init.Normal(0.5))
+    net(noise(4, 2, 5))
+    return net
+
+
+def test_a_gradient_of_a_gradient_is_refused_by_name():
+    net, x = critic(gs.nn, budget=0.5), noise(4, 2, 5)
+    x.attach_grad()
+    with autograd.record():
+        penalty = autograd.grad(net(x), [x], create_graph=True)[0].square().sum()
+    with pytest.raises(NotImplementedError, match=r"create_graph.*finite difference"):
+        penalty.backward()
+
+
+def test_the_documented_penalty_has_the_true_gradient():
+    """The truth is a float64 difference of the exact penalty, in NumPy."""
+    page = ROOT / "docs/converting.md"
+    with open(page, encoding="utf-8") as file:
+        source = file.read().split("def gradient_penalty")[1].split("\n\n\n")[0]
+    scope = {"autograd": autograd, "nd": nd}
+    exec(f"def gradient_penalty{source}", scope)
+    net, x = critic(gs.nn, budget=0.5), noise(4, 2, 5)
+    with autograd.record():
+        penalty = scope["gradient_penalty"](net, x).sum()
+    penalty.backward()
+
+    kernel, bias, head, _ = (
+        p.data().asnumpy().astype(float) for p in net.collect_params().values()
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(x.asnumpy(), 2, axis=2)
+
+    def exact(kernel, head):
+        hidden = np.tanh(np.einsum("ncti,oci->not", windows, kernel) + bias[:, None])
+        taps = np.einsum("not,oci->ncti", (1 - hidden**2) * head.reshape(3, 4), kernel)
+        slope = np.pad(taps[..., 0], [(0, 0), (0, 0), (0, 1)])
+        slope[:, :, 1:] += taps[..., 1]
+        return ((np.linalg.norm(slope, axis=(1, 2)) - 1) ** 2).sum()
+
+    assert penalty.asscalar() == pytest.approx(exact(kernel, head), rel=1e-3)
+    for layer, values in zip(net, (kernel, head)):
+        slopes = []
+        for at in layer.weight.indices:
+            before = exact(kernel, head)
+            values.flat[at] += 1e-7
+            slopes.append((exact(kernel, head) - before) / 1e-7)
+        np.testing.assert_allclose(layer.weight.grad().asnumpy(), slopes, rtol=0.01, atol=0.005)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_stock_child_that_returns_its_input(static):
+    net = gluon.contrib.nn.HybridConcurrent(1)
+    net.add(gluon.contrib.nn.Identity(), gs.nn.Dense(3, weight_initializer="zeros"))
+    net.initialize()
+    net.hybridize(static_alloc=static)
+    x = noise(2, 3)
+    x.attach_grad()
+    with autograd.record():
+        y = net(x)
+    y.backward()
+    assert (x.grad.asnumpy() == 1).all()
