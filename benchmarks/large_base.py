@@ -12,7 +12,7 @@ import numpy as np
 from common import print_table, resident_mb
 
 import gluon_seeded as gs
-from gluon_seeded.codec import params, safetensors
+from gluon_seeded.files import params, safetensors
 
 from mxnet import autograd, gluon, nd
 
@@ -28,7 +28,7 @@ def write_base(path: Path) -> None:
         for n in range(LAYERS)
     }
     with path.open("wb") as file:
-        safetensors.write(file, tensors)
+        safetensors.write(file, tensors, safetensors.PLAIN)
         file.flush()
         os.fsync(file.fileno())
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .codec import CheckpointError
+from .files import CheckpointError
+from .files.merging import merge
+from .files.reader import read
 from .kernels import backend
-from .merging import merge
-from .reader import read
 from .selection import DropBack, Fixed, Regrow, Selection, Swap, Tracked
 
 try:

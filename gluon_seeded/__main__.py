@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from . import merging, reader
+from .files import merging, reader
 
 
 def main(argv: list[str] | None = None) -> None:

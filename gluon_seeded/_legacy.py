@@ -16,8 +16,8 @@ import numpy as np
 from mxnet import gluon, nd
 
 from ._mx import statistics
-from .codec import container, record
 from .core import Matrix, Seeded
+from .files import CheckpointError, container, reader, record
 from .model.average import Average
 from .model.conversion.custom import blank
 from .model.summary import OrdinaryRow, SeededRow, Summary
@@ -241,12 +241,15 @@ def _evidence(held: Fields) -> list[np.ndarray]:
 NAMES: dict[str, Fields] = {
     "_mx.arrays": {"Shared": _Shared},
     "average": {"Average": Average},
+    "codec": {},
+    "codec.errors": {"CheckpointError": CheckpointError},
     "codec.record": {"Record": _Record},
     "conversion.custom": {**_old_forward("conversion.custom", _releasing, 1), "_blank": blank},
     "conversion.to_dense": {"_already_complete": tuple},
     "core.base": {"Seeded": _Seeded},
     "core.matrix": {"Matrix": _Matrix},
     "kernels.tensor": {"Tensor": _Tensor},
+    "reader": {"Tensor": reader.SavedTensor},
     "recipe": {"Recipe": Recipe},
     "recomputing": _old_forward("recomputing", _recomputing, 3),
     "report": {kind.__name__: kind for kind in (OrdinaryRow, SeededRow, Summary)},
@@ -255,6 +258,7 @@ NAMES: dict[str, Fields] = {
     "selection.rule": {"Fixed": Fixed, "Swap": Swap},
     "selection.scout": _named("Scout"),
     "selection.start": _named("Pins"),
+    "trainer": {},
     "trainer.adapting": _named("Adaptation"),
     "trainer.arena": _named("Arena", "Member"),
     "trainer.entries": _named("Entry", "SeededEntry", "BareArray"),
@@ -266,7 +270,10 @@ NAMES: dict[str, Fields] = {
     "weight.settings": _named("Settings"),
     "weight.slice": {"Slice": _slice},
 }
-"""By module, what older pickles name there."""
+"""By module, what older pickles name there.
+
+A folder that is gone is listed too, since a pickle that is first to import the package asks for it.
+"""
 
 for _name, _classes in NAMES.items():
     _path = f"{__package__}.{_name}"

@@ -21,8 +21,8 @@ PACKAGE = Path(gs.__file__).parent
 LAYERS = [
     "kernels",
     "core",
-    "selection codec",
-    "reader merging __main__",
+    "selection",
+    "files __main__",
     "_mx",
     "weight",
     "tape",

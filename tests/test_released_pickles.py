@@ -1,6 +1,8 @@
 """Pickles from the time of format 3. Each holds the values that its own release computed."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -91,3 +93,9 @@ def test_the_other_public_objects_open():
     assert old["rules"][:2] == [gs.Regrow(7), gs.DropBack(3)]
     assert np.array_equal(old["read"]["0.weight"].to_numpy(), old["expected"]["values"][0])
     assert isinstance(old["error"], gs.CheckpointError)
+
+
+def test_a_pickle_that_names_a_moved_folder_may_be_the_first_to_import_the_package():
+    data = b"cgluon_seeded.codec.errors\nCheckpointError\n."
+    source = f"import pickle; assert issubclass(pickle.loads({data}), ValueError)"
+    subprocess.run([sys.executable, "-c", source], check=True)

@@ -13,11 +13,11 @@ import numpy as np
 
 from mxnet.gluon import Parameter
 
-from ..codec import bases, names
-from ..codec.atomic import PathLike
-from ..codec.names import Names
-from ..codec.needs import Needs
 from ..core.stored import Copied, Model, Tensor
+from ..files import bases, names
+from ..files.atomic import PathLike
+from ..files.names import Names
+from ..files.needs import Needs
 from . import origins
 from .origins import Origin
 from .parameter import Virtual
@@ -85,7 +85,7 @@ def incoming(
             notes[param]["base_name"] = own.plain()
         if isinstance(param, Virtual) or param in copies:
             continue
-        shape = values[param].shape[:: -1 if own.is_turned else 1]
+        shape = values[param].shape[:: -1 if own.is_transposed else 1]
         if digests is None:  # an older file, which has only the names
             tensor = _by_name(models, own, shape)
         elif name in digests:
@@ -94,7 +94,7 @@ def incoming(
         else:
             continue
         if tensor is not None:
-            notes[param]["base_values"] = Origin(bases.used(tensor), own.is_turned)
+            notes[param]["base_values"] = Origin(bases.used(tensor), own.is_transposed)
     for param in weights if is_complete else ():
         notes[param]["base_values"] = None
     return notes
@@ -112,4 +112,4 @@ def give(notes: Notes | None, copies: Mapping[Parameter, Copied]) -> None:
         vars(param).update(own)
     for param, copy in copies.items():
         if origins.of(param) is None:
-            origins.tie(param, copy.tensor, copy.is_turned)
+            origins.tie(param, copy.tensor, copy.is_transposed)

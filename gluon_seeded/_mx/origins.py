@@ -15,8 +15,8 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon, nd
 
-from ..codec import bases, models
 from ..core.stored import Copied, Model, Tensor
+from ..files import bases, models
 from . import arrays
 from .parameter import Virtual
 
@@ -26,7 +26,7 @@ class Origin:
     """Kept as a Parameter's `base_values`. Older pickles have the values themselves there."""
 
     tensor: Tensor
-    is_turned: bool
+    is_transposed: bool
     is_frozen: bool = False
     """Whether it is a matrix that was not to be trained."""
     is_of_a_dense_copy: bool = False
@@ -38,16 +38,16 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_of_a_dense_copy:
             named = bases.Reference(self.tensor), self.tensor.digest, self.tensor.shape
-            return _origin, (*named, self.is_turned, self.is_frozen)
+            return _origin, (*named, self.is_transposed, self.is_frozen)
         return (type(None), ()) if self.is_frozen else (np.array, (self.values(),))
 
     def values(self) -> np.ndarray:
-        return self.tensor.values().T if self.is_turned else self.tensor.values()
+        return self.tensor.values().T if self.is_transposed else self.tensor.values()
 
 
-def tie(param: gluon.Parameter, source: Tensor, is_turned: bool) -> None:
+def tie(param: gluon.Parameter, source: Tensor, is_transposed: bool) -> None:
     is_frozen = param.grad_req == "null" and len(source.shape) > 1
-    param.base_values = Origin(bases.used(source), is_turned, is_frozen)
+    param.base_values = Origin(bases.used(source), is_transposed, is_frozen)
 
 
 def untie(params: Iterable[gluon.Parameter]) -> None:
@@ -89,10 +89,10 @@ def retie(named: dict[gluon.Parameter, str], model: Model | None) -> None:
     if model.origin is None:
         model = models.spill((named[param], param.base_values) for param in loose)
     for param in loose:
-        key, is_turned, *_ = getattr(param, "base_name", None) or (None, False)
+        key, is_transposed, *_ = getattr(param, "base_name", None) or (None, False)
         source = model.tensors.get(key or named[param])
-        if source and np.array_equal(Origin(source, is_turned).values(), param.base_values):
-            tie(param, source, is_turned)
+        if source and np.array_equal(Origin(source, is_transposed).values(), param.base_values):
+            tie(param, source, is_transposed)
 
 
 def unchanged(param: gluon.Parameter) -> Copied | None:
@@ -102,7 +102,7 @@ def unchanged(param: gluon.Parameter) -> Copied | None:
         return None
     if param._stype != "default" or not origin.tensor.is_intact():
         return None
-    copied = Copied(origin.tensor, origin.is_turned, np.dtype(held[0].dtype))
+    copied = Copied(origin.tensor, origin.is_transposed, np.dtype(held[0].dtype))
     if copied.shape != held[0].shape:
         return None
     expected = copied.values().ravel().view(np.uint8)

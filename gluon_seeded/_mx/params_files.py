@@ -18,12 +18,12 @@ import mxnet as mx
 from mxnet import autograd, nd
 from mxnet.gluon import Parameter
 
-from ..codec import CheckpointError, atomic, bases, params, record
-from ..codec.atomic import PathLike
-from ..codec.needs import Needs
 from ..core import Capture
 from ..core.interrupts import uninterrupted
 from ..core.stored import Copied
+from ..files import CheckpointError, atomic, bases, params, record
+from ..files.atomic import PathLike
+from ..files.needs import Needs
 from . import arrays, origins, parameter
 from .parameter import Virtual
 
@@ -108,7 +108,7 @@ def _load(among: Collection[Parameter], stock: Callable[[], None], path: PathLik
         run()
     for param, copy in copies.items():
         if origins.of(param) is None:
-            origins.tie(param, copy.tensor, copy.is_turned)
+            origins.tie(param, copy.tensor, copy.is_transposed)
     if loaded := [p for p in dict.fromkeys(each.param for each in loads) if isinstance(p, Virtual)]:
         loaded[0].after_loading(loaded)
 

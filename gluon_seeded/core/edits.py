@@ -97,7 +97,7 @@ def with_scaled_base(w: Matrix, factor: float) -> Matrix:
 
 def with_rows(w: Matrix, rows: int) -> Matrix:
     """More rows, with no entries. The old ones keep their positions, and so their values."""
-    if isinstance(w.base, Stored) and w.base.is_turned:
+    if isinstance(w.base, Stored) and w.base.is_transposed:
         raise ValueError("A table whose base is transposed cannot be given more rows")
     taller = w._replace(shape=(rows, *w.shape[1:]))
     return taller._replace(positions=w.indices.astype(taller.position_dtype))

@@ -165,13 +165,13 @@ class Copied(NamedTuple):
     """The values that an ordinary Parameter takes from a tensor."""
 
     tensor: Tensor
-    is_turned: bool
+    is_transposed: bool
     dtype: np.dtype
     """The Parameter's."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[:: -1 if self.is_turned else 1]
+        return self.tensor.shape[:: -1 if self.is_transposed else 1]
 
     @property
     def size(self) -> int:
@@ -179,14 +179,14 @@ class Copied(NamedTuple):
 
     def values(self) -> np.ndarray:
         values = self.tensor.values().astype(self.dtype, copy=False)
-        return np.ascontiguousarray(values.T) if self.is_turned else values
+        return np.ascontiguousarray(values.T) if self.is_transposed else values
 
 
 class Stored(NamedTuple):
-    """A `Paged` base. With `is_turned`, the file holds the weight's transpose."""
+    """A `Paged` base. With `is_transposed`, the file holds the weight's transpose."""
 
     tensor: Tensor
-    is_turned: bool
+    is_transposed: bool
     seed: int
     """For the weight's positions."""
 
@@ -196,14 +196,14 @@ class Stored(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[:: -1 if self.is_turned else 1]
+        return self.tensor.shape[:: -1 if self.is_transposed else 1]
 
     @property
     def turned(self) -> Stored | None:
-        return self._replace(is_turned=False) if self.is_turned else None
+        return self._replace(is_transposed=False) if self.is_transposed else None
 
     def block(self, start: int, count: int) -> Block:
-        if not self.is_turned:
+        if not self.is_transposed:
             return _block(self.tensor.read(start, count))
         cols, rows = self.tensor.shape
         first, last = start // cols, -(-(start + count) // cols)
@@ -218,11 +218,11 @@ class Stored(NamedTuple):
 
     def gather(self, positions: np.ndarray, out: np.ndarray) -> None:
         places = positions.astype(np.int64)
-        if self.is_turned:
+        if self.is_transposed:
             cols, rows = self.tensor.shape
             places = places % cols * rows + places // cols
         order = np.argsort(places, kind="stable")
-        places, plain = places[order], self._replace(is_turned=False)
+        places, plain = places[order], self._replace(is_transposed=False)
         edges = np.flatnonzero(np.diff(places // (2 * TILE), prepend=-1, append=-1))
         for first, end in zip(edges, edges[1:]):
             start, found = int(places[first]), np.empty(end - first, np.float32)

@@ -12,9 +12,9 @@ from mxnet import gluon
 
 from .. import kernels
 from .._mx import blocks, origins, parameter
-from ..codec import bases, record
 from ..core import Matrix, Seeded, edits
 from ..core.interrupts import uninterrupted
+from ..files import bases, record
 from ..weight.deferred import Deferred
 from . import values
 

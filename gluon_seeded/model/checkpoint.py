@@ -10,11 +10,11 @@ import numpy as np
 from mxnet import gluon
 
 from .._mx import base_notes, blocks, graph, origins
-from ..codec import CheckpointError, atomic, bases, container, record
-from ..codec.errors import require
 from ..core import Matrix
 from ..core.interrupts import uninterrupted
 from ..core.stored import Copied
+from ..files import CheckpointError, atomic, bases, container, record
+from ..files.errors import require
 from ..training import Trainer, saving, state_of
 from ..weight.deferred import Deferred
 from ..weight.settings import warn_of_other_budget

@@ -10,7 +10,7 @@ import numpy as np
 
 from mxnet.lr_scheduler import LRScheduler
 
-from ..codec.errors import require
+from ..files.errors import require
 
 Changes = list[tuple[object, dict[str, Any]]]
 """Objects, each with the attributes to give it."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
-from ..codec import container
+from ..files import container
 from ..selection.scout import Scout
 from . import saving
 from .adapting import Adaptation

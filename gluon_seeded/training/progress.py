@@ -12,9 +12,9 @@ import numpy as np
 
 from mxnet import gluon
 
-from ..codec.container import Arrays
-from ..codec.errors import require
 from ..core import Matrix, Seeded
+from ..files.container import Arrays
+from ..files.errors import require
 from ..weight import SeededWeight, allowance
 from ..weight.allowance import Allowance
 from ..weight.softening import share_left

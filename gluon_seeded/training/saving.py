@@ -13,10 +13,10 @@ from mxnet import gluon, nd
 
 from .._mx import arrays, graph, parameter
 from .._mx import trainer as private
-from ..codec.container import Arrays
-from ..codec.errors import require
 from ..core import Matrix
 from ..core.interrupts import uninterrupted
+from ..files.container import Arrays
+from ..files.errors import require
 from . import attributes, optimizers, progress
 from .progress import Progress
 from .slots import SeededSlot, Slot

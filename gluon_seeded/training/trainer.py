@@ -10,8 +10,8 @@ from mxnet import optimizer as opt
 from .._mx import graph, parameter, statistics
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
-from ..codec import bases, container
 from ..core.interrupts import uninterrupted
+from ..files import bases, container
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout

@@ -15,7 +15,7 @@ import mxnet as mx
 from mxnet import nd
 
 from .._mx import arrays, network
-from ..codec import record
+from ..files import record
 from ..kernels import spans
 from ..weight import SeededWeight
 from ..weight.allowance import Allowance

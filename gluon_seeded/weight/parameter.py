@@ -16,10 +16,10 @@ import mxnet as mx
 from mxnet import nd
 
 from .._mx import arrays, containers, graph, parameter, statistics
-from ..codec import CheckpointError, bases, record
 from ..core import Capture, Matrix, Seeded, edits
 from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
+from ..files import CheckpointError, bases, record
 from . import initializers, materialize, pool, thawing
 from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget

@@ -12,8 +12,8 @@ from safetensors import deserialize, safe_open
 from safetensors.numpy import load_file, save_file
 
 import gluon_seeded as gs
-from gluon_seeded import merging
 from gluon_seeded.core import stored
+from gluon_seeded.files import merging
 
 import mxnet as mx
 from mxnet import nd

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 from recipe_nets import fit, start
 
 import gluon_seeded as gs
-from gluon_seeded.codec import record
 from gluon_seeded.core import Matrix, Seeded
+from gluon_seeded.files import record
 
 # The least root mean square error that so many levels can have on a unit normal (Max, 1960).
 BEST = {2: 0.343, 3: 0.186, 4: 0.097}

@@ -41,7 +41,7 @@ def test_the_lower_half_works_without_mxnet():
         import hashlib, importlib, pkgutil, runpy, sys
         sys.modules["mxnet"] = None
         import gluon_seeded as gs
-        for name in ("kernels", "core", "selection", "codec"):
+        for name in ("kernels", "core", "selection", "files"):
             package = importlib.import_module(f"gluon_seeded.{name}")
             for module in pkgutil.iter_modules(package.__path__):
                 importlib.import_module(f"{package.__name__}.{module.name}")

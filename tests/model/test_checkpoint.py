@@ -25,8 +25,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gluon_seeded as gs
-from gluon_seeded.codec import container, positions, record
 from gluon_seeded.demo.training import lenet
+from gluon_seeded.files import container, positions, record
 
 import mxnet as mx
 from mxnet import gluon, nd

@@ -12,9 +12,9 @@ import numpy as np
 from mxnet.gluon import Block
 
 from ..._mx import blocks, parameter
-from ...codec import bases
 from ...core import Matrix, edits
 from ...core.interrupts import uninterrupted
+from ...files import bases
 from ...selection.regrow import table_worth
 from ...selection.start import split_budget
 from ...weight import SeededWeight

@@ -11,8 +11,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
 from ..._mx import blocks, hybrid, parameter, rollback
-from ...codec.container import PathLike
 from ...core.interrupts import uninterrupted
+from ...files.container import PathLike
 from ...kernels.generator import derive_seed
 from ...nn.layer import TWINS, is_bias, stand_in
 from ...tape import wrapper

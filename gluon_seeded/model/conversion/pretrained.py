@@ -14,13 +14,13 @@ from mxnet import gluon
 from mxnet.gluon import Block, Parameter
 
 from ..._mx import blocks, origins, parameter
-from ...codec import CheckpointError, bases, models
-from ...codec.atomic import PathLike
-from ...codec.names import Names
 from ...core import Matrix, dtypes
 from ...core.interrupts import uninterrupted
 from ...core.matrix import fits
 from ...core.stored import Stored, Tensor
+from ...files import CheckpointError, bases, models
+from ...files.atomic import PathLike
+from ...files.names import Names
 from ...weight import SeededWeight
 from ...weight.initializers import draw_seed
 from . import misfits, naming
@@ -34,14 +34,14 @@ class Match(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         assert self.tensor is not None
-        return self.tensor.shape[:: -1 if self.names.is_turned else 1]
+        return self.tensor.shape[:: -1 if self.names.is_transposed else 1]
 
 
 def match(
     net: Block,
     base: PathLike | bool | None,
     rename: naming.Rename,
-    turned: Collection[Parameter],
+    transposed: Collection[Parameter],
     new: Collection[Parameter],
     seeded: Collection[Parameter],
     allow_misfit: Iterable[str] | bool,
@@ -49,7 +49,7 @@ def match(
     """Each Parameter's tensor, or one error that lists every misfit that is not `new`."""
     names = naming.structural(net)
     if base is None or isinstance(base, bool):
-        if rename or turned:
+        if rename or transposed:
             raise ValueError("convert: rename and transposed describe a file, and base is True")
         held = [p for p in names if p not in new and parameter.finish_if_given(p)]
         model = models.spill((names[p][0], parameter.saved_values(p).asnumpy()) for p in held)
@@ -68,7 +68,7 @@ def match(
     for param, (name, *_) in names.items():
         # Of a tie's tensors, the net takes the first that is not meant to misfit.
         own = sorted(keys.get(param) or lacking.get(param, []), key=meant.__contains__)
-        known = Names(tuple(own), param in turned and len(param.shape or ()) == 2)
+        known = Names(tuple(own), param in transposed and len(param.shape or ()) == 2)
         if param in new:
             matches[param] = Match(known, None)
         elif own:
@@ -112,12 +112,12 @@ def _fault(name: str, param: Parameter, found: Match, is_seeded: bool) -> str | 
 def first_values(weight: SeededWeight | None, found: Match) -> Matrix | np.ndarray:
     """For a seeded weight, the base and deltas of zero. For an ordinary Parameter, a copy."""
     assert found.tensor is not None
-    is_turned = found.names.is_turned
+    is_transposed = found.names.is_transposed
     if weight is None:
-        return found.tensor.values().T if is_turned else found.tensor.values()
+        return found.tensor.values().T if is_transposed else found.tensor.values()
     settings, shape = weight.settings, found.shape
     seed = draw_seed() if settings.seed is None else settings.seed
-    base, count = Stored(found.tensor, is_turned, seed), settings.count(weight.name, shape)
+    base, count = Stored(found.tensor, is_transposed, seed), settings.count(weight.name, shape)
     return Matrix(base, shape, settings.positions(seed, count, shape), np.zeros(count, np.float32))
 
 
@@ -145,7 +145,7 @@ def load(
             param.restore(value, contexts)
         else:
             parameter.load_array(param, value, placed.get(old, contexts))
-            origins.tie(param, tensor, names.is_turned)
+            origins.tie(param, tensor, names.is_transposed)
     for param in blocks.first_names(net):
         has_values = (
             param.is_ready if isinstance(param, SeededWeight) else parameter.is_initialized(param)

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from . import kernels
-from .codec import CheckpointError, bases, container, params, record
-from .core import Matrix, stored
-from .core.stored import Copied
+from .. import kernels
+from ..core import Matrix, stored
+from ..core.stored import Copied
+from . import bases, container, params, record
+from .errors import CheckpointError
 
 Value = Union[Matrix, Copied, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class SavedTensor:
     """One saved Parameter. A seeded one is not built until `to_numpy` is called."""
 
     _held: Matrix | np.ndarray
@@ -40,7 +41,7 @@ class Tensor:
         return f"<tensor {w.shape}, {kind}>"
 
 
-class Contents(NamedTuple):
+class SavedModel(NamedTuple):
     """What a file holds. Tied names have the same value."""
 
     values: dict[str, Value]
@@ -51,7 +52,9 @@ class Contents(NamedTuple):
     """Its bases."""
 
 
-def read(path: container.PathLike, *, base: container.PathLike | None = None) -> dict[str, Tensor]:
+def read(
+    path: container.PathLike, *, base: container.PathLike | None = None
+) -> dict[str, SavedTensor]:
     """The tensors of a checkpoint or a `.params` file, by name. This works without MXNet.
 
     Tied names have the same tensor. A file of trainer states has none, and nor has a layer that
@@ -60,7 +63,9 @@ def read(path: container.PathLike, *, base: container.PathLike | None = None) ->
     """
     values = contents(path, base).values
     distinct = {id(value): value for value in values.values()}
-    tensors = {n: Tensor(v.values() if isinstance(v, Copied) else v) for n, v in distinct.items()}
+    tensors = {
+        n: SavedTensor(v.values() if isinstance(v, Copied) else v) for n, v in distinct.items()
+    }
     return {name: tensors[id(value)] for name, value in values.items()}
 
 
@@ -98,13 +103,13 @@ def _kind(w: Matrix | Copied) -> tuple[str, int]:
 
 def contents(
     path: container.PathLike, base: container.PathLike | None, opens_base: bool = True
-) -> Contents:
+) -> SavedModel:
     with container.blaming(path), open(path, "rb") as file:
         is_params = file.peek(2)[:2] == params.MAGIC[:2]
         header, arrays = ({}, container.Arrays()) if is_params else container.parse(file)
         finder = bases.Finder.for_file(path, header, base)
         find: record.Find = finder if opens_base else _Absent
-        saved = Contents({}, [], header, finder.models)
+        saved = SavedModel({}, [], header, finder.models)
         for name, array in params.parse(file).items() if is_params else ():
             saved.values[name] = _decoded(name, array, find) if record.is_record(array) else array
         distinct: dict[Any, Value] = {}

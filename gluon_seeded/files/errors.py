@@ -4,6 +4,8 @@ from __future__ import annotations
 class CheckpointError(ValueError):
     """A file that cannot be loaded. The message names the file or weight, and the cause."""
 
+    __module__ = "gluon_seeded"  # pickles name it there
+
 
 def require(condition: object, cause: str) -> None:
     if not condition:

@@ -35,8 +35,8 @@ class FileModel(Model):
 class _Sparse(Tensor):
     """A sparse array. It is made dense, in a temporary file, only if it is read."""
 
-    def __init__(self, serialized: Tensor, place: params.Place) -> None:
-        super().__init__(serialized.file, serialized.name, place.dtype, place.shape, 0)
+    def __init__(self, serialized: Tensor, location: params.Location) -> None:
+        super().__init__(serialized.file, serialized.name, location.dtype, location.shape, 0)
         self._serialized = serialized
 
     @functools.cached_property
@@ -113,19 +113,19 @@ def _open_whole(path: Path) -> FileModel:
             head[:8] != container.MAGIC, "it is a checkpoint; convert on its base, then load it"
         )
         if params.is_params(head):
-            places, layout = params.locate(file.handle)
+            locations, layout = params.locate(file.handle)
         else:
-            places, metadata = safetensors.locate(file.handle)
+            locations, metadata = safetensors.locate(file.handle)
     tensors: list[Tensor] = []
     serialized = {}
-    for name, place in places.items():
+    for name, location in locations.items():
         if layout:
-            start, end = place.extent
+            start, end = location.extent
             serialized[name] = Tensor(file, name, np.dtype(np.uint8), (end - start,), start)
-        if place.offset is None:
-            tensors.append(_Sparse(serialized[name], place))
+        if location.offset is None:
+            tensors.append(_Sparse(serialized[name], location))
         else:
-            tensors.append(Tensor(file, name, place.dtype, place.shape, place.offset))
+            tensors.append(Tensor(file, name, location.dtype, location.shape, location.offset))
     model = FileModel(tensors, [file])
     model.layout, model.metadata, model.serialized = layout, metadata, serialized
     return model

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core import dtypes
 from .errors import require
-from .params import Contents, Place
+from .params import Contents, Location
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -31,7 +31,7 @@ PLAIN: Metadata = {"format": "pt"}
 """For a file in Gluon's layout, which is PyTorch's. Hugging Face's loaders ask for it."""
 
 
-def locate(file: IO[bytes]) -> tuple[dict[str, Place], Metadata]:
+def locate(file: IO[bytes]) -> tuple[dict[str, Location], Metadata]:
     file.seek(0)
     size, head = os.fstat(file.fileno()).st_size, file.read(8)
     require(len(head) == 8, "it is cut short" if head else "it is empty")
@@ -41,17 +41,17 @@ def locate(file: IO[bytes]) -> tuple[dict[str, Place], Metadata]:
     require(length <= _MAX_HEADER, "it is not safetensors or .params, or its header is oversized")
     require(8 + length <= size, "its header is cut short")
     pairs = json.loads(str(file.read(length), "utf-8"))
-    places, extents, metadata = {}, [], pairs.pop("__metadata__", None)
+    locations, extents, metadata = {}, [], pairs.pop("__metadata__", None)
     for name, item in pairs.items():
         require(item["dtype"] in _DTYPES, f"'{name}' is of an unknown type, {item['dtype']}")
         dtype, shape, (start, stop) = _DTYPES[item["dtype"]], item["shape"], item["data_offsets"]
         is_sound = all(type(n) is int and n >= 0 for n in [*shape, start, stop])
         require(is_sound and 8 * (stop - start) == _bits(dtype, shape), f"'{name}' is damaged")
-        places[name] = Place(dtype, tuple(shape), 8 + length + start)
+        locations[name] = Location(dtype, tuple(shape), 8 + length + start)
         extents.append((start, stop))
     edges = [0, *(edge for extent in sorted(extents) for edge in extent), size - 8 - length]
     require(edges[::2] == edges[1::2], "it is cut short or damaged: its tensors do not fill it")
-    return places, metadata
+    return locations, metadata
 
 
 def _bits(dtype: np.dtype, shape: Sequence[int]) -> int:

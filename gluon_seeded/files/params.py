@@ -22,7 +22,7 @@ _DENSE, _ROW_SPARSE, _CSR = range(3)
 _MAX_AXES, _MAX_NAME = 32, 1 << 16
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a file holds an array."""
 
     dtype: np.dtype
@@ -100,24 +100,24 @@ def is_params(head: bytes) -> bool:
 def parse(file: IO[bytes]) -> dict[str, np.ndarray]:
     """The arrays by name. The format has no checksum, so only its structure is checked."""
     stream = _Stream(file)
-    places, names = _contents(stream)
-    require(len(names) == len(places), "its arrays have no names")
+    locations, names = _contents(stream)
+    require(len(names) == len(locations), "its arrays have no names")
     require(stream.at == stream.size, "it has bytes that belong to no array")
     require(len(set(names)) == len(names), "it has two arrays of one name")
     arrays = {}
-    for name, place in zip(names, places):
-        stream.at = place.extent[0]
+    for name, location in zip(names, locations):
+        stream.at = location.extent[0]
         arrays[name] = _values(stream)
     return arrays
 
 
-def locate(file: IO[bytes]) -> tuple[dict[str, Place], Layout]:
+def locate(file: IO[bytes]) -> tuple[dict[str, Location], Layout]:
     """Where each array is, in any file that MXNet loads. Those of a list are named "0", "1"..."""
     stream = _Stream(file)
-    places, names = _contents(stream)
-    stream.at = places[0].extent[0] if places else 0
+    locations, names = _contents(stream)
+    stream.at = locations[0].extent[0] if locations else 0
     layout = Layout(stream.numbers("I") == (_NUMPY_SHAPES,), bool(names))
-    return dict(zip(names or map(str, range(len(places))), places)), layout
+    return dict(zip(names or map(str, range(len(locations))), locations)), layout
 
 
 def deserialize(data: bytes) -> np.ndarray:
@@ -147,16 +147,16 @@ def _head(name: str, contents: Contents, layout: Layout) -> bytes:
     return struct.pack(f"<Iii{len(shape)}qiii", *head, 1, 0, flags[contents.dtype])
 
 
-def _contents(stream: _Stream) -> tuple[list[Place], list[str]]:
+def _contents(stream: _Stream) -> tuple[list[Location], list[str]]:
     require(stream.take(len(MAGIC)) == MAGIC, "it is not an MXNet .params file")
     _, count = stream.numbers("QQ")
-    places = [_array(stream)[0] for _ in range(count)]
+    locations = [_array(stream)[0] for _ in range(count)]
     (named,) = stream.numbers("Q")
     require(named in (0, count), "it is damaged: it does not have a name for each array")
-    return places, [stream.name() for _ in range(named)]
+    return locations, [stream.name() for _ in range(named)]
 
 
-def _array(stream: _Stream) -> tuple[Place, list[Place]]:
+def _array(stream: _Stream) -> tuple[Location, list[Location]]:
     """Step over an array. Its parts are its stored values, and then any indices."""
     start, (magic,), storage = stream.at, stream.numbers("I"), _DENSE
     if magic in (_CLASSIC, _NUMPY_SHAPES):
@@ -171,9 +171,9 @@ def _array(stream: _Stream) -> tuple[Place, list[Place]]:
     dtype = stream.dtype()
     # Row-sparse storage has one array of indices, and CSR two.
     kinds = [(dtype, stored_shape), *((stream.dtype(), stream.shape()) for _ in range(storage))]
-    parts = [Place(t, s, stream.skip(math.prod(s) * t.itemsize)) for t, s in kinds]
+    parts = [Location(t, s, stream.skip(math.prod(s) * t.itemsize)) for t, s in kinds]
     offset = None if storage > _DENSE else parts[0].offset
-    return Place(dtype, shape, offset, (start, stream.at)), parts
+    return Location(dtype, shape, offset, (start, stream.at)), parts
 
 
 def _values(stream: _Stream) -> np.ndarray:

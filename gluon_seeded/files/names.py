@@ -11,7 +11,7 @@ from .errors import require
 class Names(NamedTuple):
     keys: tuple[str, ...]
     """A tied weight is often saved under each of its names. A constant that it lacks has none."""
-    is_turned: bool = False
+    is_transposed: bool = False
 
     @classmethod
     def parse(cls, note: Sequence[Any]) -> Names:
@@ -22,7 +22,7 @@ class Names(NamedTuple):
 
     def plain(self) -> tuple[Any, ...]:
         """Of built-in types, so that a dense copy pickles without this package."""
-        return (self.keys[0], self.is_turned, *self.keys[1:]) if self.keys else ()
+        return (self.keys[0], self.is_transposed, *self.keys[1:]) if self.keys else ()
 
 
 def read(header: Mapping[str, Any]) -> dict[str, Names]:

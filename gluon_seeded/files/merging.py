@@ -8,15 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from . import kernels, reader
-from .codec import CheckpointError, atomic, bases, container, models, names, params, safetensors
-from .codec.atomic import PathLike
-from .codec.models import FileModel
-from .codec.names import Names
-from .codec.params import Contents, Layout, Serialized
-from .core import Matrix, dtypes
-from .core.stored import Copied
-from .kernels import TILE, paging, spans
+from .. import kernels
+from ..core import Matrix, dtypes
+from ..core.stored import Copied
+from ..kernels import TILE, paging, spans
+from . import atomic, bases, container, models, names, params, reader, safetensors
+from .atomic import PathLike
+from .errors import CheckpointError
+from .models import FileModel
+from .names import Names
+from .params import Contents, Layout, Serialized
 from .reader import Value
 
 _FLOAT32 = np.dtype("<f4")
@@ -61,7 +62,7 @@ def merge(checkpoint: PathLike, out: PathLike, *, base: PathLike | None = None) 
 
 
 def _model_to_follow(
-    saved: reader.Contents, known: Mapping[str, Names], is_params: bool
+    saved: reader.SavedModel, known: Mapping[str, Names], is_params: bool
 ) -> FileModel | None:
     """The base whose place the result is to take: one of its format, with all the tensors."""
     wanted = {}
@@ -92,7 +93,7 @@ def _tuned(
     floats = {t.dtype for t in model.tensors.values() if t.shape[1:] and dtypes.is_float(t.dtype)}
     usual = floats.pop() if len(floats) == 1 else _FLOAT32
     for name, value in values.items():
-        keys, turn = known.get(name, Names((name,)))
+        keys, transpose = known.get(name, Names((name,)))
         for key in keys:
             if not _are_same(values[claims.setdefault(key, name)], value):
                 raise ValueError(
@@ -105,7 +106,7 @@ def _tuned(
                 continue
             # Gluon refuses a tensor of another type than its own. Loaders of safetensors cast.
             dtype = None if model.layout is None else old.dtype if old else usual
-            tensors[key] = _merged(key, value, turn, dtype)
+            tensors[key] = _merged(key, value, transpose, dtype)
     return tensors
 
 
@@ -113,30 +114,30 @@ def _are_same(a: Value, b: Value) -> bool:
     return a is b or (isinstance(a, Copied) and isinstance(b, Copied) and a == b)
 
 
-def _merged(name: str, value: Value, turn: bool, dtype: np.dtype | None = None) -> Contents:
+def _merged(name: str, value: Value, transpose: bool, dtype: np.dtype | None = None) -> Contents:
     """Floats are rounded to `dtype`, if that is a type of float."""
     own = _FLOAT32 if isinstance(value, Matrix) else value.dtype
     kind = dtype if dtype is not None and dtypes.is_float(dtype) and own.kind == "f" else own
 
     def pieces() -> Iterator[np.ndarray]:
-        for tile in _tiles(value, turn):
+        for tile in _tiles(value, transpose):
             try:
                 yield dtypes.rounded(tile.ravel(), kind)
             except ValueError as error:
                 raise ValueError(f"Cannot merge '{name}': {error}; use .safetensors") from None
 
-    return Contents(kind, value.shape[::-1] if turn else value.shape, pieces())
+    return Contents(kind, value.shape[::-1] if transpose else value.shape, pieces())
 
 
-def _tiles(value: Value, turn: bool) -> Iterator[np.ndarray]:
+def _tiles(value: Value, transpose: bool) -> Iterator[np.ndarray]:
     if not isinstance(value, Matrix):
         array = value.values() if isinstance(value, Copied) else value
-        yield array.T if turn else array
+        yield array.T if transpose else array
         return
-    if turn and not getattr(value.base, "turned", None):  # a new layer
+    if transpose and not getattr(value.base, "turned", None):  # a new layer
         yield from (_columns(value, span) for span in spans(0, value.cols, TILE // value.rows))
         return
-    w = paging.turned(value) if turn else value
+    w = paging.turned(value) if transpose else value
     # Each tile across a file's rows reads all of them, so those are larger.
     size = paging.PAGE if getattr(w.base, "turned", None) else TILE
     for span in spans(0, w.rows, size // w.cols):

@@ -20,7 +20,7 @@ MAGIC = b"GSWT"
 VERSION = 4
 _HEAD = struct.Struct("<4sBBBBBQfQ")
 _FULL, _PINNED, _HALF = 1, 2, 4
-_PACKED, _SCATTERED, _TURNED = 8, 16, 32  # from version 3
+_PACKED, _SCATTERED, _TRANSPOSED = 8, 16, 32  # from version 3
 _OUTLIERS = 64  # from version 4
 _STORED, _COPIED = 3, 4  # after the generator's distributions
 _DIGEST = 12
@@ -42,7 +42,7 @@ def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes
     if isinstance(w.base, Stored):
         kind, seed, scale, digest = _STORED, w.base.seed, 1.0, w.base.tensor.digest
         version = 3 if w.base.tensor.dtype in KINDS else 4
-        flags |= _TURNED * w.base.is_turned
+        flags |= _TRANSPOSED * w.base.is_transposed
         if (
             w.positions is not None
             and (w.positions == generator.scatter(seed, len(delta), w.size)).all()
@@ -63,7 +63,17 @@ def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes
 
 
 def encode_copy(copy: Copied) -> bytes:
-    head = MAGIC, 4, generator.VERSION, _COPIED, _TURNED * copy.is_turned, len(copy.shape), 0, 1, 0
+    head = (
+        MAGIC,
+        4,
+        generator.VERSION,
+        _COPIED,
+        _TRANSPOSED * copy.is_transposed,
+        len(copy.shape),
+        0,
+        1,
+        0,
+    )
     return _sealed(_HEAD.pack(*head), copy.shape, copy.tensor.digest, copy.dtype.str.encode())
 
 
@@ -105,7 +115,7 @@ def is_on_a_base(data: bytes | memoryview) -> bool:
 def decode_copy(data: bytes | memoryview, find: Find) -> Copied:
     body = _body(data)
     _, version, _, kind, flags, ndim, *_ = _HEAD.unpack_from(body)
-    require((version, kind) == (4, _COPIED) and flags in (0, _TURNED), "its kind is unknown")
+    require((version, kind) == (4, _COPIED) and flags in (0, _TRANSPOSED), "its kind is unknown")
     require(len(body) == _HEAD.size + 4 * ndim + _DIGEST + 3, "it has the wrong length")
     *extents, digest, dtype = struct.unpack_from(f"<{ndim}I{_DIGEST}s3s", body, _HEAD.size)
     require(dtype in _COPY_TYPES, f"it is of an unknown type, {dtype!r}")
@@ -123,7 +133,9 @@ def decode(data: bytes | memoryview, find: Find | None = None) -> Matrix:
     is_stored, is_packed = version > 2 and kind == _STORED, version == 2 or bool(flags & _PACKED)
     is_known = is_stored or (version != 3 and kind <= generator.NORMAL)
     require(is_known and math.isfinite(scale), "its distribution is unknown")
-    known = _FULL | _PINNED | _HALF | _PACKED * (version > 2) | (_SCATTERED | _TURNED) * is_stored
+    known = (
+        _FULL | _PINNED | _HALF | _PACKED * (version > 2) | (_SCATTERED | _TRANSPOSED) * is_stored
+    )
     known |= _OUTLIERS * (version > 3 and is_packed)
     require(not flags & ~known, f"its flags ({flags}) are unknown")
 
@@ -154,10 +166,10 @@ def decode(data: bytes | memoryview, find: Find | None = None) -> Matrix:
     base: Seeded | Stored = Seeded(kind, seed, scale)
     if is_stored:
         require(find, "it is a fine-tune, and needs its base")
-        is_turned = bool(flags & _TURNED)
-        tensor = find(bytes(body[start - _DIGEST : start]), shape[:: -1 if is_turned else 1])  # type: ignore[misc]
-        base = Stored(tensor, is_turned, seed)
-        is_grown = not is_turned and base.shape[1:] == shape[1:] and base.shape[0] < shape[0]
+        is_transposed = bool(flags & _TRANSPOSED)
+        tensor = find(bytes(body[start - _DIGEST : start]), shape[:: -1 if is_transposed else 1])  # type: ignore[misc]
+        base = Stored(tensor, is_transposed, seed)
+        is_grown = not is_transposed and base.shape[1:] == shape[1:] and base.shape[0] < shape[0]
         require(base.shape == shape or is_grown, f"its shape {shape} is not its base's")
     return Matrix(base, shape, tracked, delta, bool(flags & _PINNED))
 
