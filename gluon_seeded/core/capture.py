@@ -1,4 +1,4 @@
-"""Selection's demand for a weight's whole gradient."""
+"""Keeps what is needed to rebuild a weight's whole gradient, for a step that selects."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ def name(dtype: np.dtype) -> str:
 
 
 def bits(dtype: np.dtype) -> int:
-    """Of one value."""
+    """How many bits one value takes."""
     return _PACKED_BITS.get(name(dtype), 8 * dtype.itemsize)
 
 

@@ -1,4 +1,4 @@
-"""Other matrices from one: more entries, fewer, more rows, or those that give certain values."""
+"""New matrices from an old one: with other entries, more rows, or given dense values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .base import Seeded
 from .matrix import Matrix
 from .stored import Stored
 
-_ROUNDING = 2.0**-21  # what a few float32 operations may do to a value that nobody meant to change
+_ROUNDING = 2.0**-21  # a relative change this small is float32 rounding, and not an edit
 
 
 def at_positions(w: Matrix, positions: np.ndarray) -> Matrix:
@@ -63,9 +63,9 @@ def shortfall(w: Matrix, first: int) -> int:
 
 
 def moved_to_rows(w: Matrix, first: int, worth: np.ndarray) -> Matrix:
-    """Make up the `shortfall` with the earlier rows' entries of least worth. Infinity is spared."""
+    """Make up the `shortfall` with earlier rows' entries of least worth, if that is finite."""
     free = np.flatnonzero((w.indices < first * w.cols) & (worth < np.inf))
-    # Equal ones, as before any training, go evenly from all rows.
+    # Break ties at random: before training all entries tie, and should leave all rows evenly.
     order = np.lexsort((np.random.default_rng(0).random(len(free)), worth[free]))
     rest = np.delete(w.indices, free[order[: shortfall(w, first)]])
     return grown_in_rows(at_positions(w, rest), len(w.delta), first)
@@ -75,7 +75,7 @@ def without_least(
     matrices: Sequence[Matrix], worths: Sequence[np.ndarray], count: int
 ) -> list[Matrix]:
     """Drop the `count` entries of least worth from these matrices together. Each keeps its best."""
-    # Equal ones, as before any training, go evenly from all rows and weights.
+    # Break ties at random: before training all entries tie, and should leave all weights evenly.
     worth = np.concatenate(worths) + 1e-30 * np.random.default_rng(0).random(sum(map(len, worths)))
     edges = np.cumsum([0, *map(len, worths)])
     worth[[start + own.argmax() for start, own in zip(edges, worths)]] = np.inf

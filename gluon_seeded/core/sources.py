@@ -69,7 +69,8 @@ class Outer(Source):
         kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
 
     def kept(self, w: Matrix, shelf: Shelf) -> Source:
-        # Large factors are multiplied now: sooner for images, which each tile would unfold again.
+        # Multiply factors now if they are large. The limit is lower for images, since selection
+        # would unfold those again for each tile.
         if sum(map(_held, (self._dy, self._x))) > w.size * (2 if self._x.ndim < 4 else 1 / 3):
             whole = np.empty((w.rows, w.cols), np.float32)
             kernels.outer(w, self._dy, self._x, 0, whole, self._groups, add=False)

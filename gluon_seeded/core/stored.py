@@ -60,7 +60,7 @@ class Tensor:
     def __init__(self, file: File, name: str, dtype: np.dtype, shape: tuple[int, ...], offset: int):
         self.file, self.name, self.dtype, self.shape = file, name, dtype, shape
         self.size = math.prod(shape) * dtypes.bits(dtype) // (8 * dtype.itemsize)
-        """Its values, or its bytes if those hold several each."""
+        """How many values it has, or how many bytes for a type of under 8 bits."""
         self._offset = offset
         self._digest: bytes | None = None
         self._stamp: tuple[int, ...] = ()
@@ -136,7 +136,7 @@ class Model:
         self.origin = files[0].path
         """Its file, or the index of its shards. None for a temporary file."""
         self.twin: Model | None = None
-        """Where its values were last found or written for a saved file, which needs them there."""
+        """A file with the same values, which a saved file needs. Holding it bars overwriting it."""
         self._known: dict[bytes, Tensor] = {}
         self._unsearched: dict[tuple[int, ...], list[Tensor]] = {}
         for tensor in reversed(self.tensors.values()):
@@ -155,7 +155,7 @@ class Model:
         """All searches together hash each tensor at most once."""
         candidates = self._unsearched.get(shape[1:], [])  # a table may have been given more rows
         while candidates and digest not in self._known:
-            with contextlib.suppress(RuntimeError):  # one that was cut short is not it
+            with contextlib.suppress(RuntimeError):  # a tensor that cannot be read is no match
                 self.note(candidates[-1])
             candidates.pop()
         return self.known(digest)

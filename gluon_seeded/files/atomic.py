@@ -28,7 +28,7 @@ def replacing(target: PathLike) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             if old is not None:
                 _keep_owner(file, old)
-                shutil.copystat(path, temporary)  # access lists too; writing renews the times
+                shutil.copystat(path, temporary)  # permissions and access lists
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -42,7 +42,7 @@ def replacing(target: PathLike) -> Iterator[BinaryIO]:
 
 
 def _replaceable(target: PathLike) -> os.stat_result | None:
-    """The status of what is there. A rename asks neither what that is, nor who may write it."""
+    """The status of any old file. A rename would replace even a device or a read-only file."""
     try:
         old = os.stat(target)
     except FileNotFoundError:

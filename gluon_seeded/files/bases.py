@@ -27,7 +27,7 @@ _in_use: weakref.WeakSet[Model] = weakref.WeakSet()
 
 
 def used(tensor: Tensor) -> Tensor:
-    """Fix a tensor's identity now, and let files that name it find it."""
+    """Hash a tensor now, and list its model as in use, so that a search for that hash finds it."""
     tensor.model.note(tensor)
     _in_use.add(tensor.model)
     return tensor
@@ -46,7 +46,7 @@ class Finder:
         self._base, self._named, self._folders, self._remedy = base, named, folders, remedy
         self._opened: dict[Path, Model | CheckpointError] = {}
         self.models: list[Model] = []
-        """Those in which it has found tensors."""
+        """The models in which it has found tensors."""
 
     @classmethod
     def for_file(cls, path: PathLike, header: Mapping[str, Any], base: PathLike | None) -> Finder:
@@ -103,7 +103,7 @@ class Finder:
         return list(dict.fromkeys([*paths, *map(models.resolve, listed)]))
 
     def _open(self, path: Path) -> Model | CheckpointError:
-        """One that is open already need not be hashed again."""
+        """Reuse a model that is already open, whose tensors need not be hashed again."""
         for model in list(_in_use):
             if model.origin and model.origin.name == path.name and model.files[0].is_at(path):
                 is_beside = os.path.realpath(model.origin.parent) == os.path.realpath(path.parent)

@@ -10,7 +10,7 @@ from .errors import require
 
 class Names(NamedTuple):
     keys: tuple[str, ...]
-    """A tied weight is often saved under each of its names. A constant that it lacks has none."""
+    """Its names in the base: several for a tied weight, and none for a constant that is absent."""
     is_transposed: bool = False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What a file that is being saved needs of its bases, and seeing that it will find that again."""
+"""Which bases a file that is being saved depends on, and making sure that it can find them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Needs:
             self._origins.insert(0, self._home())
 
     def has(self, tensor: Tensor) -> bool:
-        """Whether the saved file will find this one of the tensors."""
+        """Whether a reader of the saved file will find this tensor in its base."""
         if self._finder is None:
             return True
         found = self._finder.get(tensor.digest, tensor.shape)
@@ -51,7 +51,7 @@ class Needs:
         return {**first, "others": others} if others else first
 
     def write_own_values(self) -> None:
-        """Those of `base=True` end with the process, so they go beside the file, once."""
+        """Write the values of `base=True` beside the file, once: their own file is temporary."""
         if self._finder is not None or not self._nameless:
             return
         home, tensors = self._home(), self._own_tensors()
@@ -73,7 +73,7 @@ class Needs:
         return tensors
 
     def _home(self) -> Path:
-        """Named by its content, so that all files of one base share it, and no others do."""
+        """The path for the values of `base=True`. It has their hash, so one base has one file."""
         digests = sorted({tensor.digest for tensor in self._own_tensors().values()})
         name = bases.OWN_VALUES.format(hashlib.sha256(b"".join(digests)).hexdigest()[:12])
         return places.folders_of(self._path)[0] / name

@@ -28,7 +28,7 @@ class Location(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     offset: int | None
-    """Of its values. None for a sparse array."""
+    """Where its values start. None for a sparse array."""
     extent: tuple[int, int] = (0, 0)
     """In a `.params` file, the start and end of all its bytes."""
 
@@ -93,7 +93,7 @@ class _Stream:
 
 
 def is_params(head: bytes) -> bool:
-    """From nine bytes. A safetensors header of 274 bytes has the same first eight."""
+    """From a file's first nine bytes: safetensors with a 274-byte header has the same eight."""
     return head[:8] == MAGIC and head[8:9] not in (b"{", b" ", b"\t", b"\n", b"\r")
 
 

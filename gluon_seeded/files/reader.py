@@ -95,7 +95,7 @@ def inspect(path: container.PathLike, base: container.PathLike | None = None) ->
 
 
 def _kind(w: Matrix | Copied) -> tuple[str, int]:
-    """With the number of values that the file holds."""
+    """A label for `inspect`, and how many of its values the file holds."""
     if isinstance(w, Copied):
         return "in the base", 0
     return "on a base" if bases.tensor_of(w) else "seeded", len(w.delta)

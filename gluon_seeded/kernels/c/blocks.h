@@ -8,10 +8,10 @@ typedef int32_t lanes __attribute__((vector_size(32)));
 #define SPLAT(s) ((vec){s, s, s, s, s, s, s, s})
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define SPECIALIZED static inline __attribute__((always_inline)) /* for its constant arguments */
+#define SPECIALIZED static inline __attribute__((always_inline)) /* compiled anew for each constant argument */
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-/* The longest vector that the CPU has, for the loops that gain by it. */
+/* A broad vector is the widest that the CPU has. Only the loops that are faster with it use it. */
 #ifndef BROAD
 #define BROAD 8
 #define BROAD_FMA FMA
@@ -27,7 +27,7 @@ enum { MR = 6, NR = 16 }; /* the block of a product that fits in 12 registers */
 /* A macro, since a function would pass vectors differently on each CPU. A NaN stays, as in MXNet. */
 #define rectified(v) ((vec)((lanes)(v) & ~((v) <= 0)))
 
-/* A choice of bits. A branch would keep the loop from being vectorized. */
+/* condition ? yes : no, with bit masks. A branch would keep the loop from being vectorized. */
 static inline float either(int condition, float yes, float no) {
     uint32_t a, b;
     memcpy(&a, &yes, 4), memcpy(&b, &no, 4);

@@ -1,5 +1,5 @@
-/* Each channel with its own filter. A vector holds one pixel of eight channels, and `table` names the
- * pixel under each tap of each place. Number `pixels` is the padding. */
+/* Depthwise convolution. A vector holds one pixel of eight channels, and `table` names the
+ * pixel under each tap of each output place. The index `pixels` stands for padding. */
 
 static void load_planes(const float *planes, int64_t lanes, int64_t pixels, float *vectors) {
     transpose_block(planes, pixels, lanes, pixels, vectors, 8);
@@ -52,7 +52,7 @@ static void depthwise(Job *job) {
 SPECIALIZED void unfilter_places(const Job *job, const float *filters, const float *image, const float *heads,
                                  float *dx, float *slopes, const int64_t taps) {
     const int64_t places = job->places;
-    /* A tap at a time, since neighbouring places would each wait for the other's store. */
+    /* Loop over taps outside: neighbouring places write the same pixels, and would wait for each other. */
     for (int64_t t = 0; t < taps; t++) {
         const int32_t *table = job->table + t;
         const vec filter = AT(filters + 8 * t);

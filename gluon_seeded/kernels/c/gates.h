@@ -69,8 +69,8 @@ static void lstm_backward(Job *job) {
     run(lstm_backward_task, job, CEIL_DIV(job->length, GATE_RUN), 64.0 * job->length, 0);
 }
 
-/* Whole runs, on arrays of (step, batch, units). A task is `span` sequences, whose state meets a copy
- * of the weight that is laid out in the strips that `multiply` reads. */
+/* All time steps, on arrays of (step, batch, units). A task runs `span` sequences. The recurrent weight
+ * is first copied into the layout that `multiply` reads. */
 typedef struct {
     int64_t first, count, depth, width;
     float *strips, *state, *product;

@@ -37,7 +37,7 @@ typedef struct {
     Axes rows, columns;
 } Operand;
 
-/* The arguments of one call, named as in reference.py. */
+/* The arguments of one call, named as in reference/. */
 typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;

@@ -1,11 +1,11 @@
-/* The kernels, compiled once for each instruction set. reference.py documents what they compute.
+/* The kernels, compiled once for each instruction set. reference/ documents what they compute.
  * One task owns each output and sums it in a fixed order, so the thread count changes no result. */
 #include "bases.h"
 #include "blocks.h"
 #include "pool.h"
 
 #define TASK(name) static void name(const void *data, int64_t index, float *scratch)
-/* The matrix is a copy, which stores through other pointers cannot change. */
+/* The matrix is copied, so the compiler knows that no store changes it, and keeps its fields in registers. */
 #define OPEN_JOB const Job *job = data; const Matrix copy = job->w, *w = &copy; (void)scratch, (void)w
 
 static void run(Task task, Job *job, int64_t count, double work, int64_t scratch) {

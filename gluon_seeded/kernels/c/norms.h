@@ -3,8 +3,8 @@
 
 enum { LANES = 256 };
 
-/* A task's channels, which are one run of each example: one long plane, or several short ones. Each
- * lane serves one channel, so the inner loops need no sums across a vector. */
+/* A task's channels: one with a long plane, or several with short ones. They are contiguous in each example.
+ * A vector lane always holds the same channel, so the inner loops need no sums across a vector. */
 typedef struct {
     int64_t first, count, line, pixels;
 } Channels;
@@ -120,7 +120,7 @@ TASK(layer_norm_task) {
     }
 }
 
-/* Each task has its own pair of slopes, which the caller adds up. */
+/* Each task writes its own gradients of gamma and beta, which the caller adds up. */
 TASK(layer_norm_backward_task) {
     OPEN_JOB;
     const int64_t n = job->groups;

@@ -89,7 +89,7 @@ static void pack(const Strip *strip, int64_t first, int64_t count, float *panel,
     }
 }
 
-/* The reverse. With `add` it adds, and the operand's elements may then be the same memory. */
+/* Copy a panel back to its operand. With `add` it adds, so the operand may be an overlapping view. */
 static void unpack(const Strip *strip, int64_t first, int64_t count, const float *panel, int64_t ld, int add) {
     const Operand *of = strip->of;
     const int64_t stride = strip->stride;
@@ -130,8 +130,8 @@ static void deliver(const Job *job, const Strip *strip, int64_t first, int64_t c
     unpack(strip, first, count, sums, ld, job->taps > 0);
 }
 
-/* A product's task: one group, one span of its outputs, and one strip of the batch. Where the outputs
- * overlap, a span is whole channels, and has all strips. */
+/* A product's task: one group, one span of its outputs, and one strip of the batch. If outputs overlap
+ * in memory, one task takes whole channels over the whole batch, so that no two tasks write one value. */
 typedef struct {
     int64_t group, first, count, column, end;
 } Part;

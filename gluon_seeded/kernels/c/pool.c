@@ -22,7 +22,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static pthread_key_t scratch_key;
 static atomic_int threads = 1;
-static atomic_flag taken = ATOMIC_FLAG_INIT; /* by one caller, which alone may change the next four */
+static atomic_flag taken = ATOMIC_FLAG_INIT; /* held by one caller at a time, which alone may change the next four variables */
 static int workers;                          /* started so far */
 static pthread_t *ids;
 static int vacated; /* the core that the workers keep off */
@@ -43,7 +43,7 @@ static void drain(Batch *batch) {
     const int kept = batch->floats <= KEPT_FLOATS;
     const size_t size = (kept ? KEPT_FLOATS : batch->floats) * sizeof(float);
     void *memory = kept ? pthread_getspecific(scratch_key) : NULL;
-    if (!kept) { /* malloc would hold on to it, in the heap of each thread that has called */
+    if (!kept) { /* mapped, since malloc would keep freed scratch in the heap of every calling thread */
         memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (memory == MAP_FAILED) return;
     } else if (!memory) {
@@ -88,7 +88,7 @@ static void *serve(void *unused) {
             batch->left++;
             idle = 0;
         } else if (idle < YIELDS) {
-            sched_yield(); /* waking takes as long as a small layer does, and the next is usually close */
+            sched_yield(); /* do not sleep yet: waking takes as long as a small layer, and the next job is usually near */
         } else {
             pthread_mutex_lock(&lock);
             for (sleepers++; !seats;) pthread_cond_wait(&posted, &lock);

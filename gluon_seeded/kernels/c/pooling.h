@@ -3,11 +3,11 @@
 
 static double pooling_work(const Job *job) { return 8.0 * job->batch * job->pixels * job->length; }
 
-/* Pixels of one value. A task is eight planes. */
+/* For pixels that are one value each. A task is eight planes. */
 TASK(max_pool_task) {
     OPEN_JOB;
     const int64_t plane = 8 * index, count = MIN(8, job->batch - plane), places = job->places, taps = job->taps;
-    float *image = scratch, *out = image + 8 * (job->pixels + 1), *winners = out + 8 * places, *turned = winners + 8 * places;
+    float *image = scratch, *out = image + 8 * (job->pixels + 1), *winners = out + 8 * places, *by_plane = winners + 8 * places;
     const int32_t *table = job->table;
     load_planes(job->in + plane * job->pixels, count, job->pixels, image);
     AT(out - 8) = SPLAT(-__builtin_inff());
@@ -22,12 +22,12 @@ TASK(max_pool_task) {
         AT(out + 8 * p) = best, AT(winners + 8 * p) = winner;
     }
     store_planes(out, count, places, job->out + plane * places);
-    store_planes(winners, count, places, turned);
+    store_planes(winners, count, places, by_plane);
     uint8_t *restrict to = job->winners + plane * places;
-    for (int64_t i = 0; i < count * places; i++) to[i] = (int)turned[i];
+    for (int64_t i = 0; i < count * places; i++) to[i] = (int)by_plane[i];
 }
 
-/* Longer pixels. A task is one plane. */
+/* For pixels that are several values each, as when the batch is the last axis. A task is one plane. */
 TASK(max_pool_lines_task) {
     OPEN_JOB;
     const int64_t n = job->length, size = job->places * n;

@@ -128,8 +128,8 @@ static double live_share(const Job *job, int64_t inputs) {
     return live / (8.0 * inputs);
 }
 
-/* Run the product and return 1, if its layout allows that and skipping pays. As measured, it does with
- * under 70% of the tiled product's multiplications, less six examples' worth for the slower building. */
+/* Run the product and return 1, if its layout allows that and skipping pays. As measured, it pays when it
+ * needs under 70% of the tiled product's multiplications, after six examples' worth for building tiles more slowly. */
 static int skipped(Job *job, int transposed) {
     const int64_t inputs = transposed ? job->w.rows : job->w.cols, outputs = transposed ? job->w.cols : job->w.rows;
     job->width = MIN(WIDTH, job->batch);

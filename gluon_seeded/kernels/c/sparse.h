@@ -61,7 +61,7 @@ TASK(sparse_vector_task) {
     const int64_t first = part.group * group_rows + part.first;
     const float *x = job->x.data + part.group * w->cols;
     for (int64_t i = 0, entry = seek(w, 0, first * w->cols); i < part.count; i++) {
-        float sum = 0, other = 0, third = 0; /* in turns, so that no addition waits for the last */
+        float sum = 0, other = 0, third = 0; /* independent sums, so that no addition waits for the last */
         EACH_ENTRY(w, entry, (first + i) * w->cols, w->cols) {
             const float next = third + w->delta[entry] * x[place];
             third = other, other = sum, sum = next;

@@ -31,7 +31,7 @@ static inline const float *plain_values(const Matrix *w) {
     return !w->positions && is_level(&w->base) && !w->base.scale ? w->delta : NULL;
 }
 
-/* `build` and `dot` in one, for the commonest base. Generating is then all that one example costs. */
+/* `build` and `dot` in one, for the commonest base. A batch of one then costs only the generating. */
 static inline float uniform_dot(const Matrix *w, uint64_t start, int64_t length, const float *x, int64_t *entry) {
     typedef uint32_t words __attribute__((vector_size(32)));
     float tracked = 0, rest = 0;

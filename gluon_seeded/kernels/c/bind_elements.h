@@ -1,0 +1,96 @@
+/* Bindings of the loops over a weight's entries, and over single values. */
+
+FUNCTION(fill) {
+    PyObject *out;
+    long long start;
+    OPEN(0, "LO", &start, &out);
+    job->start = start, job->out = WRITTEN(call, out, &job->length);
+    require(call, start >= 0 && start <= job->w.rows * job->w.cols - job->length, "the range leaves the matrix");
+    return finish(call, loops->fill, 1);
+}
+
+FUNCTION(take_rows) {
+    PyObject *ids, *out;
+    OPEN(0, "OO", &ids, &out);
+    job->ids = SHAPED(call, ids, sizeof(long) == 8 ? "lq" : "q", 0, &job->length);
+    job->out = WRITTEN(call, out, &job->length, &job->w.cols);
+    for (int64_t i = 0; i < job->length && !call->failed; i++)
+        require(call, job->ids[i] >= 0 && job->ids[i] < job->w.rows, "a row is out of range");
+    return finish(call, loops->take_rows, 1);
+}
+
+FUNCTION(tracked_values) {
+    PyObject *out;
+    OPEN(0, "O", &out);
+    job->out = WRITTEN(call, out, &job->w.count);
+    return finish(call, loops->tracked_values, 1);
+}
+
+FUNCTION(commit) {
+    PyObject *updated, *ages, *gains;
+    OPEN(PyBUF_WRITABLE, "OOOf", &updated, &ages, &gains, &job->keep);
+    job->in = READ(call, updated, &job->w.count);
+    job->gains = READ(call, gains, &job->gain_count);
+    job->ages = SHAPED(call, ages, "H", PyBUF_WRITABLE, &job->w.count);
+    return finish(call, loops->commit, 1);
+}
+
+FUNCTION(adam) {
+    PyObject *values, *gradient, *mean, *square;
+    PARSE("OOOO(fffffff)", &values, &gradient, &mean, &square, &job->rate, &job->decay, &job->scale, &job->high,
+          &job->beta1, &job->beta2, &job->epsilon);
+    job->out = WRITTEN(call, values, &job->length), job->in = READ(call, gradient, &job->length);
+    job->moments = WRITTEN(call, mean, &job->length), job->second = WRITTEN(call, square, &job->length);
+    return finish(call, loops->adam, 1);
+}
+
+FUNCTION(accumulate) {
+    PyObject *gradient, *squares, *sums;
+    PARSE("OfOfO", &gradient, &job->scale, &squares, &job->keep, &sums);
+    job->in = READ(call, gradient, &job->length);
+    job->out = WRITTEN(call, squares, &job->length);
+    if (sums != Py_None) job->second = WRITTEN(call, sums, &job->length);
+    return finish(call, loops->accumulate, 1);
+}
+
+/* Call this after `job.length` is set. */
+static void open_bits(Call *call, PyObject *bits, int flags) {
+    int64_t bytes = (call->job.length + 7) / 8;
+    call->job.bits = SHAPED(call, bits, "B", flags, &bytes);
+}
+
+FUNCTION(gate) {
+    PyObject *x, *bits, *out;
+    PARSE("OOO", &x, &bits, &out);
+    job->in = READ(call, x, &job->length);
+    open_bits(call, bits, PyBUF_WRITABLE);
+    if (out != Py_None) job->out = WRITTEN(call, out, &job->length);
+    return finish(call, loops->gate, 1);
+}
+
+FUNCTION(passed) {
+    PyObject *dy, *bits, *out;
+    PARSE("OOO", &dy, &bits, &out);
+    job->in = READ(call, dy, &job->length), job->out = WRITTEN(call, out, &job->length);
+    open_bits(call, bits, 0);
+    return finish(call, loops->passed, 1);
+}
+
+FUNCTION(peaks) {
+    PyObject *values, *hits;
+    PARSE("OfO", &values, &job->scale, &hits);
+    job->in = READ(call, values, &job->length);
+    job->hits = SHAPED(call, hits, "i", PyBUF_WRITABLE, &job->length);
+    require(call, job->length <= INT32_MAX, "an array is too long");
+    PyObject *none = finish(call, loops->peaks, 1);
+    Py_XDECREF(none);
+    return none ? PyLong_FromLongLong(job->found) : NULL;
+}
+
+FUNCTION(transpose) {
+    PyObject *x, *out;
+    PARSE("OO", &x, &out);
+    job->in = READ(call, x, &job->length, &job->batch);
+    job->out = WRITTEN(call, out, &job->batch, &job->length);
+    return finish(call, loops->transpose, 1);
+}

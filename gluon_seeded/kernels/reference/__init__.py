@@ -1,0 +1,42 @@
+"""The kernels in NumPy: the definition of the C ones, and the fallback without a compiler."""
+
+from .elements import gate, passed, peaks, read_file, transpose
+from .entries import accumulate, adam, commit, fill, take_rows, tracked_values
+from .norms import batch_norm, batch_norm_backward, layer_norm, layer_norm_backward, normalize
+from .products import in_bands, matmul, outer, sampled, sparse_matmul, tiles
+from .recurrent import lstm, lstm_backward, lstm_run, lstm_run_back, sigmoid
+from .windows import depthwise, depthwise_backward, max_pool, unpool
+
+__all__ = [
+    "accumulate",
+    "adam",
+    "batch_norm",
+    "batch_norm_backward",
+    "commit",
+    "depthwise",
+    "depthwise_backward",
+    "fill",
+    "gate",
+    "in_bands",
+    "layer_norm",
+    "layer_norm_backward",
+    "lstm",
+    "lstm_backward",
+    "lstm_run",
+    "lstm_run_back",
+    "matmul",
+    "max_pool",
+    "normalize",
+    "outer",
+    "passed",
+    "peaks",
+    "read_file",
+    "sampled",
+    "sigmoid",
+    "sparse_matmul",
+    "take_rows",
+    "tiles",
+    "tracked_values",
+    "transpose",
+    "unpool",
+]

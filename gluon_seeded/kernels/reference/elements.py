@@ -1,0 +1,46 @@
+"""The loops that treat each value on its own."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from ..interface import TILE, spans
+
+
+def gate(x: np.ndarray, bits: np.ndarray, out: np.ndarray | None) -> None:
+    """bits = where x is positive, from each byte's lowest bit on; and out = max(x, 0)"""
+    bits[:] = np.packbits(x > 0, bitorder="little")
+    if out is not None:
+        np.maximum(x, 0, out=out)
+
+
+def passed(dy: np.ndarray, bits: np.ndarray, out: np.ndarray) -> None:
+    """out = the gradient of the input of a ReLU that has this `gate`"""
+    np.multiply(dy, np.unpackbits(bits, count=len(dy), bitorder="little"), out=out)
+
+
+def peaks(values: np.ndarray, floor: float, hits: np.ndarray) -> int:
+    """Start `hits` with the indices of what is NaN or larger than ±floor, and count them."""
+    found = np.flatnonzero(~(np.abs(values) <= np.float32(floor)))
+    hits[: len(found)] = found
+    return len(found)
+
+
+def transpose(x: np.ndarray, out: np.ndarray) -> None:
+    """out = x.T"""
+    out[:] = x.T
+
+
+def read_file(descriptor: int, offset: int, out: np.ndarray) -> bool:
+    """Fill a vector of bytes from a file, and say whether there were that many."""
+    for span in spans(0, len(out), 4 * TILE):
+        try:
+            data = os.pread(descriptor, span.stop - span.start, offset + span.start)
+        except OSError:
+            return False
+        if len(data) < span.stop - span.start:
+            return False
+        out[span] = np.frombuffer(data, np.uint8)
+    return True

@@ -1,0 +1,82 @@
+"""An LSTM's gates, for one time step and for a whole run."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def sigmoid(values: np.ndarray) -> None:
+    """In place. Unlike the form with `exp`, it cannot overflow."""
+    values *= 0.5
+    np.tanh(values, out=values)
+    values *= 0.5
+    values += 0.5
+
+
+def lstm(
+    gates: np.ndarray,
+    old: np.ndarray,
+    squashed: np.ndarray,
+    fed: np.ndarray,
+    hidden: np.ndarray,
+    memory: np.ndarray,
+) -> None:
+    """One step from the `old` memory. `gates` are four blocks of inputs, and become activations."""
+    enter, keep, candidate, leave = gates.reshape(4, *old.shape)
+    gates += fed
+    for gate in (enter, keep, leave):
+        sigmoid(gate)
+    np.tanh(candidate, out=candidate)
+    np.add(keep * old, enter * candidate, out=memory)
+    np.multiply(leave, np.tanh(memory, out=squashed), out=hidden)
+
+
+def lstm_backward(
+    gates: np.ndarray,
+    old: np.ndarray,
+    squashed: np.ndarray,
+    d_hidden: np.ndarray,
+    d_memory: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out = the gradient of the gates' inputs. `d_memory` becomes that of the old memory."""
+    enter, keep, candidate, leave = gates.reshape(4, *old.shape)
+    out, through = out.reshape(4, *old.shape), d_hidden * leave
+    d_memory += through * (1 - squashed * squashed)
+    entered = d_memory * enter
+    d_memory *= keep
+    out[0], out[1] = entered * candidate * (1 - enter), d_memory * old * (1 - keep)
+    out[2], out[3] = entered * (1 - candidate * candidate), through * squashed * (1 - leave)
+
+
+def lstm_run(
+    weight_t: np.ndarray,
+    gates: np.ndarray,
+    memory: np.ndarray,
+    squashed: np.ndarray,
+    hidden: np.ndarray,
+) -> None:
+    """`lstm` for each step, fed by `hidden[t] @ weight_t`. Arrays are (step, batch, units).
+
+    `weight_t` is the recurrent weight, transposed. `memory` and `hidden` have one more step than
+    the others, and their first step is the initial state.
+    """
+    for t in range(len(gates)):
+        fed = hidden[t] @ weight_t
+        lstm(gates[t].T, memory[t].T, squashed[t].T, fed.T, hidden[t + 1].T, memory[t + 1].T)
+
+
+def lstm_run_back(
+    weight: np.ndarray,
+    gates: np.ndarray,
+    memory: np.ndarray,
+    squashed: np.ndarray,
+    d_outputs: np.ndarray,
+    carried: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`carried` holds the gradients of the hidden and cell state: the last, and then the first."""
+    for t in reversed(range(len(gates))):
+        d_hidden = carried[0] + d_outputs[t]
+        lstm_backward(gates[t].T, memory[t].T, squashed[t].T, d_hidden.T, carried[1].T, out[t].T)
+        carried[0] = out[t] @ weight
