@@ -6,16 +6,9 @@ import importlib
 import re
 from pathlib import Path
 
-import numpy as np
-import pytest
-from helpers import assert_close, assert_twins, copy_into, noise
-
 import gluon_seeded as gs
-from gluon_seeded import kernels
-from gluon_seeded.core import Matrix
 
 import mxnet as mx
-from mxnet import gluon, nd
 
 PACKAGE = Path(gs.__file__).parent
 LAYERS = [
@@ -79,33 +72,9 @@ def test_only_mx_touches_what_is_private_to_mxnet():
     assert not any("_getframe" in path.read_text() for path in MODULES.values())
 
 
-class Table:
-    """A kind of base that the package has never heard of."""
-
-    seed, level = 0, None
-
-    def __init__(self, values):
-        self.values = values.reshape(-1)
-
-    def fill(self, start, out):
-        out[:] = self.values[start : start + len(out)]
-
-    def gather(self, positions, out):
-        out[:] = self.values[positions]
-
-
-@pytest.mark.parametrize("name", ["Dense", "Conv1D", "Embedding"])
-def test_a_new_kind_of_base_needs_only_fill_and_gather(name, monkeypatch):
-    monkeypatch.setattr(kernels, "_active", kernels.load("numpy"))
-    arguments = {"Dense": (4,), "Conv1D": (4, 2), "Embedding": (9, 4)}[name]
-    layer, x = getattr(gs.nn, name)(*arguments), nd.arange(24).reshape(2, 3, 4) % 9
-    layer.initialize()
-    layer(x)
-    table = noise(*layer.weight.shape).asnumpy()
-    layer.weight.restore(Matrix(Table(table), table.shape, np.uint32([1, 5]), np.zeros(2, "f")))
-    assert_close(layer.weight.data(), table)
-    trainer = gs.Trainer(layer.collect_params(), "adam", selection=gs.Regrow(1))
-    assert_twins(layer, copy_into(getattr(gluon.nn, name)(*arguments), layer), x, input_grad=False)
-    trainer.step(1)
-    assert np.count_nonzero(layer.weight.data().asnumpy() != table) == 1
-    assert layer.weight.indices.tolist() != [1, 5]
+def test_no_code_asks_a_base_its_kind():
+    tests = [(m, ast.unparse(call)) for m in MODULES for call in nodes(m, ast.Call)]
+    pattern = (
+        r"(isinstance|issubclass)\(.*\b(Seeded|Stored|InMemory)\b|(has|get)attr\([\w.]*\bbase,"
+    )
+    assert [pair for pair in tests if re.match(pattern, pair[1])] == []

@@ -13,7 +13,7 @@ import numpy as np
 
 from mxnet.gluon import Parameter
 
-from ..core.stored import Copied, Model, Tensor
+from ..core.tensors import Copied, Model, Tensor
 from ..files import bases, names
 from ..files.atomic import PathLike
 from ..files.names import Names

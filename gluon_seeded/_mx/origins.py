@@ -15,7 +15,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon, nd
 
-from ..core.stored import Copied, Model, Tensor
+from ..core.tensors import Copied, Model, Tensor
 from ..files import bases, models
 from . import arrays
 from .parameter import Virtual
@@ -65,7 +65,7 @@ def of(param: gluon.Parameter) -> Origin | None:
 def tensor(param: gluon.Parameter) -> Tensor | None:
     """The tensor of a base that a weight is on, or that a Parameter took its values from."""
     if isinstance(param, Virtual):
-        return bases.tensor_of(param.slice.matrix) if param.is_ready else None
+        return param.slice.matrix.base.tensor if param.is_ready else None
     origin = of(param)
     return None if origin is None else origin.tensor
 

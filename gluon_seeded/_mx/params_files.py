@@ -20,7 +20,7 @@ from mxnet.gluon import Parameter
 
 from ..core import Capture
 from ..core.interrupts import uninterrupted
-from ..core.stored import Copied
+from ..core.tensors import Copied
 from ..files import CheckpointError, atomic, bases, params, record
 from ..files.atomic import PathLike
 from ..files.needs import Needs
@@ -136,11 +136,12 @@ def _copy_in(wanted: _Load, finder: bases.Finder) -> Copied | None:
     if (is_seeded and tensor is not None) or (data := wanted.record()) is None:
         return None
     try:
-        if is_seeded and record.is_on_a_base(data):
-            record.decode(data, finder)
-        elif not is_seeded and record.is_copy(data):
+        if is_seeded:
+            if record.may_name_a_tensor(data):
+                record.decode(data, finder)
+        elif record.is_copy(data):
             return record.decode_copy(data, bases.Own(tensor, finder))
-        elif not is_seeded and np.dtype(param.dtype or np.uint8) != np.uint8:
+        elif np.dtype(param.dtype or np.uint8) != np.uint8:
             raise CheckpointError("it is dense in the net, but not in the file")
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {param.name}: {error}") from None

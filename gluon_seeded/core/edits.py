@@ -9,9 +9,9 @@ import numpy as np
 
 from .. import kernels
 from ..kernels.generator import derive_seed, scatter
-from .base import Seeded
+from .base import Base
 from .matrix import Matrix
-from .stored import Stored
+from .seeded import Seeded
 
 _ROUNDING = 2.0**-21  # a relative change this small is float32 rounding, and not an edit
 
@@ -88,8 +88,8 @@ def without_least(
 
 def with_scaled_base(w: Matrix, factor: float) -> Matrix:
     """A multiple of the base. The tracked positions keep their values."""
-    assert isinstance(w.base, Seeded)
-    scaled = w._replace(base=w.base._replace(scale=float(np.float32(w.base.scale * factor))))
+    assert w.base.scale is not None
+    scaled = w._replace(base=w.base.with_scale(float(np.float32(w.base.scale * factor))))
     return scaled._replace(
         delta=w.delta + (kernels.tracked_values(w) - kernels.tracked_values(scaled))
     )
@@ -97,7 +97,7 @@ def with_scaled_base(w: Matrix, factor: float) -> Matrix:
 
 def with_rows(w: Matrix, rows: int) -> Matrix:
     """More rows, with no entries. The old ones keep their positions, and so their values."""
-    if isinstance(w.base, Stored) and w.base.is_transposed:
+    if w.base.transposed:
         raise ValueError("A table whose base is transposed cannot be given more rows")
     taller = w._replace(shape=(rows, *w.shape[1:]))
     return taller._replace(positions=w.indices.astype(taller.position_dtype))
@@ -122,17 +122,17 @@ def describing(w: Matrix, values: np.ndarray) -> Matrix:
     return best
 
 
-def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Seeded | Stored]:
+def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Base]:
     yield w.base
-    if not isinstance(w.base, Seeded):
+    if w.base.scale is None:
         return
     # Most positions are untracked, so the median of a sample finds what they have in common.
     sample = scatter(0, min(len(flat), 999), len(flat))
     unit = np.empty(len(sample), np.float32)
-    w.base._replace(scale=1.0).gather(sample, unit)
+    w.base.with_scale(1.0).gather(sample, unit)
     with np.errstate(all="ignore"):
         scale, level = (float(np.sort(a)[len(a) // 2]) for a in (flat[sample] / unit, flat[sample]))
     if math.isfinite(scale):
-        yield w.base._replace(scale=scale)
+        yield w.base.with_scale(scale)
     if math.isfinite(level):
         yield Seeded.constant(level, w.base.seed)

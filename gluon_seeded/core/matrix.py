@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..kernels.interface import count_below, position_dtype
-from .base import Seeded
-from .stored import Stored
+from .base import Base, InMemory
+from .seeded import Seeded
 
 MAX_ARRAY = 2**31 - 1
 """The most elements that an NDArray holds: the limit for a row, and for a budget."""
 MAX_SIZE = 2**48
+_caches: dict[int, dict[Any, Any]] = {}
 
 
 class Matrix(NamedTuple):
     """A base plus a few deltas, which is never built. Its rows are the first axis of `shape`."""
 
-    base: Seeded | Stored
+    base: Base
     shape: tuple[int, ...]
     positions: np.ndarray | None
     """Sorted flat positions of the deltas, or None when every position has one."""
@@ -82,6 +84,54 @@ class Matrix(NamedTuple):
         entries = np.arange(len(owner)) + (first - (np.cumsum(counts) - counts))[owner]
         positions = entries if self.positions is None else self.positions[entries]
         return entries, positions + ((np.arange(len(rows)) - rows) * self.cols)[owner]
+
+    def page(self, rows: slice) -> Matrix:
+        """These rows, with their base in memory."""
+        start, stop, positions = rows.start * self.cols, rows.stop * self.cols, self.positions
+        entries = slice(*self.entries_before(np.array([start, stop])))
+        if positions is not None:
+            positions = positions[entries] - positions.dtype.type(start)
+        shape = rows.stop - rows.start, self.cols
+        return Matrix(self.base.page(start, stop - start), shape, positions, self.delta[entries])
+
+    def built(self, values: np.ndarray) -> Matrix:
+        """The same matrix, given a vector of all its values, with those as its base."""
+        return Matrix(InMemory(values), self.shape, np.empty(0, np.uint32), self.delta[:0])
+
+    def transposed(self) -> Matrix:
+        """W.T, for a base that is stored so."""
+        base, rows, cols, positions = self.base.transposed, self.rows, self.cols, self.positions
+        assert base is not None
+        if positions is None:
+            return Matrix(base, (cols, rows), None, self.delta.reshape(rows, cols).T.ravel())
+        if (rows, cols) not in (cache := _cache_of(positions)):
+            places = positions % cols * rows + positions // cols
+            order = np.argsort(places).astype(np.int32)
+            cache[rows, cols] = places[order].astype(positions.dtype), order
+        places, order = cache[rows, cols]
+        return Matrix(base, (cols, rows), places, self.delta.take(order))
+
+    def tracked(self) -> Matrix:
+        """The tracked values as a vector, with these very deltas, and their base in memory.
+
+        The optimizer needs that part of the base at each step, so it is kept with the positions.
+        """
+        count = len(self.delta)
+        if self.positions is None:
+            return Matrix(self.base.page(0, count), (count,), None, self.delta)
+        base, under = (cache := _cache_of(self.positions)).get("base", (None, None))
+        if base is not self.base:
+            self.base.gather(self.positions, values := np.empty(count, np.float32))
+            cache["base"] = self.base, (under := InMemory(values))
+        return Matrix(under, (count,), None, self.delta)
+
+
+def _cache_of(positions: np.ndarray) -> dict[Any, Any]:
+    """A place for results that last as long as this array does."""
+    if id(positions) not in _caches:
+        _caches[id(positions)] = {}
+        weakref.finalize(positions, _caches.pop, id(positions))
+    return _caches[id(positions)]
 
 
 def shape_problem(shape: Sequence[int]) -> str | None:

@@ -1,238 +1,75 @@
-"""A base that is a tensor in a file, such as a pretrained model's.
-
-It is read a block at a time, and not mapped: the pages of a mapping count as resident, and reading
-one past the end of a shortened file kills the process.
-"""
+"""A base that is a tensor in a file, such as a pretrained model's."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import math
-import os
-import time
-import weakref
-from collections.abc import Iterable
-from pathlib import Path
-from typing import IO, NamedTuple
-
 import numpy as np
 
-from .. import kernels
-from ..kernels import TILE, block, spans
-from ..kernels.block import Block
-from . import dtypes
-from .dtypes import BFLOAT16
-
-KINDS = {np.dtype("<f4"): block.FLOAT32, np.dtype("<f2"): block.FLOAT16, BFLOAT16: block.BFLOAT16}
-"""The types that the kernels read as they are."""
-_TICK = 0.02  # seconds within which two writes may leave the same timestamp
+from ..kernels import TILE, spans
+from .base import Base, InMemory, Record
+from .tensors import DIGEST_BYTES, Find, Tensor
 
 
-class File:
-    """An open file. Renaming another over it, or deleting it, has no effect on what it holds."""
+class Stored(Base):
+    """With `is_transposed`, the file holds the weight's transpose."""
 
-    def __init__(self, handle: IO[bytes], path: Path | None) -> None:
-        self.handle, self.path = handle, path
-        self.name = "a temporary file" if path is None else str(path)
-        weakref.finalize(self, handle.close)
-        self._first_stamp = self.stamp()
-
-    def stamp(self) -> tuple[int, ...]:
-        status = os.fstat(self.handle.fileno())
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    def is_at(self, path: str | os.PathLike[str]) -> bool:
-        return os.path.exists(path) and os.path.samestat(
-            os.stat(path), os.fstat(self.handle.fileno())
-        )
-
-    def is_current(self) -> bool:
-        """Whether opening its path again would give the same."""
-        return self.path is not None and self.is_at(self.path) and self.stamp() == self._first_stamp
-
-
-class Tensor:
-    """A row-major array in a file. Every read checks that it still holds what it first did."""
-
-    model: Model
-
-    def __init__(self, file: File, name: str, dtype: np.dtype, shape: tuple[int, ...], offset: int):
-        self.file, self.name, self.dtype, self.shape = file, name, dtype, shape
-        self.size = math.prod(shape) * dtypes.bits(dtype) // (8 * dtype.itemsize)
-        """How many values it has, or how many bytes for a type of under 8 bits."""
-        self._offset = offset
-        self._digest: bytes | None = None
-        self._stamp: tuple[int, ...] = ()
-
-    @property
-    def digest(self) -> bytes:
-        """Of its type, shape and bytes."""
-        if self._digest is None:
-            self._stamp, self._digest = self._hash()
-        return self._digest
-
-    def is_intact(self) -> bool:
-        try:
-            self.read(0, 0)
-        except RuntimeError:
-            return False
-        return True
-
-    def __repr__(self) -> str:
-        return f"<tensor {self.digest.hex()}>"
-
-    def __deepcopy__(self, _: dict) -> Tensor:
-        return self
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        """So many values from a flat position, in the file's type. Past its end they are zero."""
-        digest = self.digest
-        while True:
-            values = self._raw(start, count)
-            if self.file.stamp() == self._stamp:
-                return values
-            stamp, found = self._hash()
-            if found != digest:
-                raise self._changed()
-            self._stamp = stamp
-
-    def values(self) -> np.ndarray:
-        """All of it, in a type that NumPy computes with."""
-        return dtypes.widened(self.read(0, self.size)).reshape(self.shape)
-
-    def _raw(self, start: int, count: int) -> np.ndarray:
-        values, held = np.empty(count, self.dtype), max(0, min(count, self.size - start))
-        data, width = values.view(np.uint8), self.dtype.itemsize
-        data[held * width :] = 0
-        if not kernels.read(
-            self.file.handle.fileno(), self._offset + start * width, data[: held * width]
-        ):
-            raise self._changed()
-        return values
-
-    def _hash(self) -> tuple[tuple[int, ...], bytes]:
-        age = time.time() - self.file.stamp()[2] / 1e9
-        time.sleep(_TICK - age if self.file.path and 0 <= age < _TICK else 0)
-        is_small = self.dtype in dtypes.SMALL.values()  # NumPy's string is the same for all those
-        kind = dtypes.name(self.dtype) if is_small else self.dtype.str
-        stamp, digest = self.file.stamp(), hashlib.sha256(f"{kind}{list(self.shape)}".encode())
-        for span in spans(0, self.size, 2 * TILE):
-            digest.update(self._raw(span.start, span.stop - span.start).view(np.uint8).data)
-        return stamp, digest.digest()[:12]
-
-    def _changed(self) -> RuntimeError:
-        return RuntimeError(
-            f"The base '{self.file.name}' was changed or cut short while in use, or cannot be "
-            f"read: '{self.name}' no longer holds its values. Deltas can still be saved."
-        )
-
-
-class Model:
-    """All the tensors of a base, in one file or in shards."""
-
-    def __init__(self, tensors: Iterable[Tensor], files: list[File]) -> None:
-        self.tensors, self.files = {tensor.name: tensor for tensor in tensors}, files
-        self.origin = files[0].path
-        """Its file, or the index of its shards. None for a temporary file."""
-        self.twin: Model | None = None
-        """A file with the same values, which a saved file needs. Holding it bars overwriting it."""
-        self._known: dict[bytes, Tensor] = {}
-        self._unsearched: dict[tuple[int, ...], list[Tensor]] = {}
-        for tensor in reversed(self.tensors.values()):
-            tensor.model = self
-            self._unsearched.setdefault(tensor.shape[1:], []).append(tensor)
-
-    def note(self, tensor: Tensor) -> None:
-        """Hash a tensor now, so that `known` has it."""
-        self._known.setdefault(tensor.digest, tensor)
-
-    def known(self, digest: bytes) -> Tensor | None:
-        tensor = self._known.get(digest)
-        return tensor if tensor is not None and tensor.is_intact() else None
-
-    def find(self, digest: bytes, shape: tuple[int, ...]) -> Tensor | None:
-        """All searches together hash each tensor at most once."""
-        candidates = self._unsearched.get(shape[1:], [])  # a table may have been given more rows
-        while candidates and digest not in self._known:
-            with contextlib.suppress(RuntimeError):  # a tensor that cannot be read is no match
-                self.note(candidates[-1])
-            candidates.pop()
-        return self.known(digest)
-
-
-class Copied(NamedTuple):
-    """The values that an ordinary Parameter takes from a tensor."""
-
+    KIND = 3
+    versions = 3, 4
     tensor: Tensor
-    is_transposed: bool
-    dtype: np.dtype
-    """The Parameter's."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[:: -1 if self.is_transposed else 1]
+    def __init__(self, tensor: Tensor, is_transposed: bool, seed: int) -> None:
+        self.tensor, self.seed = tensor, seed
+        self.rows = tensor.shape[-1 if is_transposed else 0]
+        self.transposed = Stored(tensor, False, seed) if is_transposed else None
 
-    @property
-    def size(self) -> int:
-        return self.tensor.size
-
-    def values(self) -> np.ndarray:
-        values = self.tensor.values().astype(self.dtype, copy=False)
-        return np.ascontiguousarray(values.T) if self.is_transposed else values
-
-
-class Stored(NamedTuple):
-    """A `Paged` base. With `is_transposed`, the file holds the weight's transpose."""
-
-    tensor: Tensor
-    is_transposed: bool
-    seed: int
-    """For the weight's positions."""
-
-    @property
-    def level(self) -> None:
-        return None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[:: -1 if self.is_transposed else 1]
-
-    @property
-    def turned(self) -> Stored | None:
-        return self._replace(is_transposed=False) if self.is_transposed else None
-
-    def block(self, start: int, count: int) -> Block:
-        if not self.is_transposed:
-            return _block(self.tensor.read(start, count))
+    def page(self, start: int, count: int) -> InMemory:
+        if not self.transposed:
+            return InMemory(self.tensor.read(start, count))
         cols, rows = self.tensor.shape
         first, last = start // cols, -(-(start + count) // cols)
         values = np.empty((last - first, cols), self.tensor.dtype)
         for span in spans(0, cols, 8 * TILE // rows):
             part = self.tensor.read(span.start * rows, (span.stop - span.start) * rows)
             values[:, span] = part.reshape(-1, rows)[:, first:last].T
-        return _block(values.reshape(-1)[start - first * cols :][:count])
+        return InMemory(values.reshape(-1)[start - first * cols :][:count])
 
     def fill(self, start: int, out: np.ndarray) -> None:
-        self.block(start, len(out)).fill(0, out)
+        self.page(start, len(out)).fill(0, out)
 
     def gather(self, positions: np.ndarray, out: np.ndarray) -> None:
+        """Positions that are near each other in the file are read together."""
         places = positions.astype(np.int64)
-        if self.is_transposed:
+        if self.transposed:
             cols, rows = self.tensor.shape
             places = places % cols * rows + places // cols
         order = np.argsort(places, kind="stable")
-        places, plain = places[order], self._replace(is_transposed=False)
+        places = places[order]
         edges = np.flatnonzero(np.diff(places // (2 * TILE), prepend=-1, append=-1))
         for first, end in zip(edges, edges[1:]):
             start, found = int(places[first]), np.empty(end - first, np.float32)
-            plain.block(start, int(places[end - 1]) - start + 1).gather(
-                places[first:end] - start, found
-            )
+            near = InMemory(self.tensor.read(start, int(places[end - 1]) - start + 1))
+            near.gather(places[first:end] - start, found)
             out[order[first:end]] = found
 
+    def is_multiple_of(self, other: Base) -> bool:
+        """Its seed gives only positions."""
+        return other.tensor is self.tensor and bool(other.transposed) == bool(self.transposed)
 
-def _block(values: np.ndarray) -> Block:
-    if values.dtype not in KINDS:
-        values = dtypes.widened(values).astype(np.float32, copy=False)
-    return Block.of(values, KINDS[values.dtype])
+    def record(self) -> Record:
+        version = 3 if self.tensor.dtype in InMemory.KINDS else 4
+        return Record(self.KIND, self.seed, 1.0, self.tensor.digest, bool(self.transposed), version)
+
+    @classmethod
+    def from_record(
+        cls, record: Record, shape: tuple[int, ...], find: Find | None
+    ) -> tuple[Stored, int]:
+        if len(record.data) < DIGEST_BYTES:
+            raise ValueError("it is cut short")
+        if find is None:
+            raise ValueError("it is a fine-tune, and needs its base")
+        step = -1 if record.is_transposed else 1
+        tensor = find(bytes(record.data[:DIGEST_BYTES]), shape[::step])
+        own = tensor.shape[::step]
+        is_grown = not record.is_transposed and own[1:] == shape[1:] and () < own < shape
+        if own != shape and not is_grown:
+            raise ValueError(f"its shape {shape} is not its base's")
+        return cls(tensor, record.is_transposed, record.seed), DIGEST_BYTES

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core import Matrix
-from ..core.stored import Model, Stored, Tensor
+from ..core.tensors import Find, Model, Tensor
 from . import models, places
 from .atomic import PathLike
 from .errors import CheckpointError, require
 from .places import Place
-from .record import Find
 
 OWN_VALUES = "base-{}.safetensors"
 """The name of a file with the values of `base=True`."""
@@ -139,9 +138,7 @@ class Own:
 
 
 def tensor_of(value: object) -> Tensor | None:
-    return (
-        value.base.tensor if isinstance(value, Matrix) and isinstance(value.base, Stored) else None
-    )
+    return value.base.tensor if isinstance(value, Matrix) else None
 
 
 class Reference:
@@ -169,8 +166,7 @@ ForkingPickler.register(Reference, Reference.for_worker)
 
 def reference(w: Matrix) -> Reference | None:
     """How a pickle or a copy names a weight's base."""
-    tensor = tensor_of(w)
-    return None if tensor is None else Reference(tensor)
+    return None if w.base.tensor is None else Reference(w.base.tensor)
 
 
 def follow(named: Reference | tuple | list | str | None) -> Find:

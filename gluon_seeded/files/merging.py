@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import kernels
 from ..core import Matrix, dtypes
-from ..core.stored import Copied
+from ..core.tensors import Copied
 from ..kernels import TILE, paging, spans
 from . import atomic, bases, container, models, names, params, reader, safetensors
 from .atomic import PathLike
@@ -134,12 +134,12 @@ def _tiles(value: Value, transpose: bool) -> Iterator[np.ndarray]:
         array = value.values() if isinstance(value, Copied) else value
         yield array.T if transpose else array
         return
-    if transpose and not getattr(value.base, "turned", None):  # a new layer
+    if transpose and not value.base.transposed:  # a new layer
         yield from (_columns(value, span) for span in spans(0, value.cols, TILE // value.rows))
         return
-    w = paging.turned(value) if transpose else value
+    w = value.transposed() if transpose else value
     # Each tile across a file's rows reads all of them, so those are larger.
-    size = paging.PAGE if getattr(w.base, "turned", None) else TILE
+    size = paging.PAGE if w.base.transposed else TILE
     for span in spans(0, w.rows, size // w.cols):
         yield kernels.rows(w, span)
 

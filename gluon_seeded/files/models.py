@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..core.stored import File, Model, Tensor
+from ..core.tensors import File, Model, Tensor
 from ..kernels import TILE, spans
 from . import container, params, safetensors
 from .atomic import PathLike

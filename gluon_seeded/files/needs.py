@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..core.stored import Model, Tensor
+from ..core.tensors import Model, Tensor
 from . import bases, models, places, safetensors
 from .atomic import PathLike, replacing
 from .errors import CheckpointError

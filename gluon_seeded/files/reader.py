@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Union
 import numpy as np
 
 from .. import kernels
-from ..core import Matrix, stored
-from ..core.stored import Copied
+from ..core import Matrix
+from ..core.tensors import Copied, Find, Model, Tensor
 from . import bases, container, params, record
 from .errors import CheckpointError
 
@@ -48,7 +48,7 @@ class SavedModel(NamedTuple):
     waiting: list[str]
     """The layers that had not run."""
     header: dict[str, Any]
-    models: list[stored.Model]
+    models: list[Model]
     """Its bases."""
 
 
@@ -98,7 +98,7 @@ def _kind(w: Matrix | Copied) -> tuple[str, int]:
     """A label for `inspect`, and how many of its values the file holds."""
     if isinstance(w, Copied):
         return "in the base", 0
-    return "on a base" if bases.tensor_of(w) else "seeded", len(w.delta)
+    return "on a base" if w.base.tensor else "seeded", len(w.delta)
 
 
 def contents(
@@ -108,7 +108,7 @@ def contents(
         is_params = file.peek(2)[:2] == params.MAGIC[:2]
         header, arrays = ({}, container.Arrays()) if is_params else container.parse(file)
         finder = bases.Finder.for_file(path, header, base)
-        find: record.Find = finder if opens_base else _Absent
+        find: Find = finder if opens_base else _Absent
         saved = SavedModel({}, [], header, finder.models)
         for name, array in params.parse(file).items() if is_params else ():
             saved.values[name] = _decoded(name, array, find) if record.is_record(array) else array
@@ -126,7 +126,7 @@ def contents(
         return saved
 
 
-def _decoded(name: str, array: np.ndarray, find: record.Find) -> Matrix | Copied:
+def _decoded(name: str, array: np.ndarray, find: Find) -> Matrix | Copied:
     data = array.tobytes()
     try:
         return record.decode_copy(data, find) if record.is_copy(data) else record.decode(data, find)
@@ -134,7 +134,7 @@ def _decoded(name: str, array: np.ndarray, find: record.Find) -> Matrix | Copied
         raise CheckpointError(f"'{name}': {error}") from None
 
 
-class _Absent(stored.Tensor):
+class _Absent(Tensor):
     """Stands for a tensor of a base that is not opened. It cannot be read."""
 
     def __init__(self, digest: bytes, shape: tuple[int, ...]) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import struct
 import zlib
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
-from ..core.base import Seeded
+from ..core import Seeded, Stored
+from ..core.base import Base, Record
 from ..core.matrix import Matrix, shape_problem
-from ..core.stored import KINDS, Copied, Stored, Tensor
+from ..core.tensors import DIGEST_BYTES, Copied, Find
 from ..kernels import generator
 from . import packed, positions
-from .errors import require, require_version
+from .errors import CheckpointError, require, require_version
 
 MAGIC = b"GSWT"
 VERSION = 4
@@ -22,12 +23,11 @@ _HEAD = struct.Struct("<4sBBBBBQfQ")
 _FULL, _PINNED, _HALF = 1, 2, 4
 _PACKED, _SCATTERED, _TRANSPOSED = 8, 16, 32  # from version 3
 _OUTLIERS = 64  # from version 4
-_STORED, _COPIED = 3, 4  # after the generator's distributions
-_DIGEST = 12
+_COPIED = 4  # a kind of record that no base may take
 _COPY_TYPES = b"<f2", b"<f4", b"<f8", b"|i1", b"|u1", b"<i4", b"<i8", b"|b1"
 
-Find = Callable[[bytes, tuple[int, ...]], Tensor]
-"""From a digest and the shape in the file to a base's tensor."""
+BASES: dict[int, type[Base]] = {**dict.fromkeys(Seeded.KINDS, Seeded), Stored.KIND: Stored}
+"""The class of base for each kind that a record may name."""
 
 
 def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes:
@@ -38,18 +38,13 @@ def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes
     if (np.isinf(delta) != np.isinf(w.delta)).any():
         raise ValueError(f"a delta of {np.abs(w.delta).max():g} does not fit in {delta.dtype}")
     flags = _FULL * (w.positions is None) | _PINNED * w.pinned | _HALF * (delta.itemsize == 2)
-    version, digest, outliers = 1 + is_packed, b"", b""
-    if isinstance(w.base, Stored):
-        kind, seed, scale, digest = _STORED, w.base.seed, 1.0, w.base.tensor.digest
-        version = 3 if w.base.tensor.dtype in KINDS else 4
-        flags |= _TRANSPOSED * w.base.is_transposed
-        if (
-            w.positions is not None
-            and (w.positions == generator.scatter(seed, len(delta), w.size)).all()
-        ):
-            w, flags = w._replace(positions=None), flags | _SCATTERED
-    else:
-        kind, seed, scale = w.base
+    base, outliers = w.base.record(), b""
+    if BASES.get(base.kind) is not type(w.base):
+        raise ValueError(f"its base, a {type(w.base).__name__}, is not in the table of kinds")
+    version = max(base.version, 1 + is_packed)
+    flags |= _TRANSPOSED * base.is_transposed
+    if base.version > 2 and _has_first_positions(w):
+        w, flags = w._replace(positions=None), flags | _SCATTERED
     if bits and is_packed:
         delta, outliers = packed.without_outliers(delta)
         parts = [outliers, packed.encode(w._replace(delta=delta), bits)]
@@ -58,8 +53,15 @@ def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes
     if outliers:
         version, flags = 4, flags | _OUTLIERS
     flags |= _PACKED * (is_packed and version > 2)
-    head = MAGIC, version, generator.VERSION, kind, flags, len(w.shape), seed, scale, len(delta)
-    return _sealed(_HEAD.pack(*head), w.shape, digest, *parts)
+    head = MAGIC, version, generator.VERSION, base.kind, flags, len(w.shape), base.seed, base.scale
+    return _sealed(_HEAD.pack(*head, len(delta)), w.shape, bytes(base.data), *parts)
+
+
+def _has_first_positions(w: Matrix) -> bool:
+    """Whether its seed gives its positions, so that they need no bytes."""
+    if w.positions is None:
+        return False
+    return np.array_equal(w.positions, generator.scatter(w.base.seed, len(w.delta), w.size))
 
 
 def encode_copy(copy: Copied) -> bytes:
@@ -108,16 +110,17 @@ def is_copy(data: bytes | memoryview) -> bool:
     return len(data) > _HEAD.size and _HEAD.unpack_from(data)[3] == _COPIED
 
 
-def is_on_a_base(data: bytes | memoryview) -> bool:
-    return len(data) > _HEAD.size and _HEAD.unpack_from(data)[3] == _STORED
+def may_name_a_tensor(data: bytes | memoryview) -> bool:
+    """Without decoding it. No record before version 3 does."""
+    return len(data) > _HEAD.size and version_of(data) > 2
 
 
 def decode_copy(data: bytes | memoryview, find: Find) -> Copied:
     body = _body(data)
     _, version, _, kind, flags, ndim, *_ = _HEAD.unpack_from(body)
     require((version, kind) == (4, _COPIED) and flags in (0, _TRANSPOSED), "its kind is unknown")
-    require(len(body) == _HEAD.size + 4 * ndim + _DIGEST + 3, "it has the wrong length")
-    *extents, digest, dtype = struct.unpack_from(f"<{ndim}I{_DIGEST}s3s", body, _HEAD.size)
+    require(len(body) == _HEAD.size + 4 * ndim + DIGEST_BYTES + 3, "it has the wrong length")
+    *extents, digest, dtype = struct.unpack_from(f"<{ndim}I{DIGEST_BYTES}s3s", body, _HEAD.size)
     require(dtype in _COPY_TYPES, f"it is of an unknown type, {dtype!r}")
     shape = tuple(extents)
     copy = Copied(find(digest, shape[:: -1 if flags else 1]), bool(flags), np.dtype(dtype.decode()))
@@ -130,47 +133,46 @@ def decode(data: bytes | memoryview, find: Find | None = None) -> Matrix:
     body = _body(data)
     _, version, _, kind, flags, ndim, seed, scale, count = _HEAD.unpack_from(body)
     require(kind != _COPIED, "it is seeded in the net, but not in the file")
-    is_stored, is_packed = version > 2 and kind == _STORED, version == 2 or bool(flags & _PACKED)
-    is_known = is_stored or (version != 3 and kind <= generator.NORMAL)
-    require(is_known and math.isfinite(scale), "its distribution is unknown")
-    known = (
-        _FULL | _PINNED | _HALF | _PACKED * (version > 2) | (_SCATTERED | _TRANSPOSED) * is_stored
+    require(
+        kind in BASES and version in BASES[kind].versions and math.isfinite(scale),
+        "its distribution is unknown",
     )
+    is_packed = version == 2 or bool(flags & _PACKED)
+    known = _FULL | _PINNED | _HALF | _PACKED * (version > 2)
+    known |= (_SCATTERED | _TRANSPOSED) * (min(BASES[kind].versions) > 2)
     known |= _OUTLIERS * (version > 3 and is_packed)
     require(not flags & ~known, f"its flags ({flags}) are unknown")
 
-    dtype = np.dtype("<f2" if flags & _HALF else "<f4")
-    start = _HEAD.size + 4 * ndim + _DIGEST * is_stored
-    end = start + count * dtype.itemsize * (not is_packed)
-    require(end <= len(body), f"it is too short for its {count} values")
+    start = _HEAD.size + 4 * ndim
+    require(start <= len(body), f"it is too short for its {ndim} axes")
     shape = struct.unpack_from(f"<{ndim}I", body, _HEAD.size)
     require(not shape_problem(shape), f"its shape {shape} {shape_problem(shape)}")
     size = math.prod(shape)
-    require(count <= size, f"it has {count} values for a shape of {shape}")
+    try:
+        own = Record(kind, seed, scale, body[start:], bool(flags & _TRANSPOSED), version)
+        base, length = BASES[kind].from_record(own, shape, find)
+    except ValueError as error:
+        raise CheckpointError(str(error)) from None
 
+    rest, dtype = body[start + length :], np.dtype("<f2" if flags & _HALF else "<f4")
+    end = count * dtype.itemsize * (not is_packed)
+    require(end <= len(rest), f"it is too short for its {count} values")
+    require(count <= size, f"it has {count} values for a shape of {shape}")
     full = bool(flags & _FULL)
     require(not full or count == size, "it is marked as full, but is not")
     implied = bool(flags & (_FULL | _SCATTERED))
     if flags & _OUTLIERS:
-        entries, exact, rest = packed.outliers(body[start:], count)
+        entries, exact, rest = packed.outliers(rest, count)
         tracked, delta = packed.decode(rest, count, shape[0], size // shape[0], implied)
         delta[entries] = exact
     elif is_packed:
-        tracked, delta = packed.decode(body[start:], count, shape[0], size // shape[0], implied)
+        tracked, delta = packed.decode(rest, count, shape[0], size // shape[0], implied)
     else:
-        require(not implied or end == len(body), "it has bytes that belong to nothing")
-        tracked = None if implied else positions.decode(body[end:], count, size)
-        delta = np.frombuffer(body[start:end], dtype).astype(np.float32)
+        require(not implied or end == len(rest), "it has bytes that belong to nothing")
+        tracked = None if implied else positions.decode(rest[end:], count, size)
+        delta = np.frombuffer(rest[:end], dtype).astype(np.float32)
     if implied and not full:
         tracked = generator.scatter(seed, count, size)
-    base: Seeded | Stored = Seeded(kind, seed, scale)
-    if is_stored:
-        require(find, "it is a fine-tune, and needs its base")
-        is_transposed = bool(flags & _TRANSPOSED)
-        tensor = find(bytes(body[start - _DIGEST : start]), shape[:: -1 if is_transposed else 1])  # type: ignore[misc]
-        base = Stored(tensor, is_transposed, seed)
-        is_grown = not is_transposed and base.shape[1:] == shape[1:] and base.shape[0] < shape[0]
-        require(base.shape == shape or is_grown, f"its shape {shape} is not its base's")
     return Matrix(base, shape, tracked, delta, bool(flags & _PINNED))
 
 

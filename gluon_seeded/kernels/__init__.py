@@ -12,7 +12,6 @@ from typing import Any, Callable
 import numpy as np
 
 from . import paging, reference, threads
-from .block import FLOAT32, Block
 from .interface import NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
 from .threads import thread_count
 
@@ -66,10 +65,15 @@ def _buffer(out: np.ndarray | None, *shape: int) -> np.ndarray:
     return np.empty(shape, np.float32) if out is None else out
 
 
+def is_paged(w: Weight) -> bool:
+    """Whether its base reaches the kernels only a page at a time."""
+    return w.base.native is None
+
+
 def rows(w: Weight, span: slice, out: np.ndarray | None = None) -> np.ndarray:
     """W[span]"""
     out = _buffer(out, span.stop - span.start, w.cols)
-    if paging.is_paged(w):
+    if is_paged(w):
         paging.rows(_active, w, span, out.reshape(-1, w.cols))
     else:
         _active.fill(w, span.start * w.cols, out.reshape(-1))
@@ -79,7 +83,7 @@ def rows(w: Weight, span: slice, out: np.ndarray | None = None) -> np.ndarray:
 def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """W[ids]"""
     out = _buffer(out, len(ids), w.cols)
-    if paging.is_paged(w):
+    if is_paged(w):
         paging.take_rows(_active, w, ids, out)
     else:
         _active.take_rows(w, ids, out)
@@ -90,7 +94,7 @@ def tracked_values(w: Weight, out: np.ndarray | None = None) -> np.ndarray:
     """W.flat[positions]"""
     out = _buffer(out, len(w.delta))
     if len(out):
-        _active.tracked_values(paging.entries(w), out)
+        _active.tracked_values(w.tracked() if is_paged(w) else w, out)
     return out
 
 
@@ -98,7 +102,7 @@ def commit(
     w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
 ) -> None:
     """Store an optimizer's update of `tracked_values` in the deltas; see `reference.commit`."""
-    _active.commit(paging.entries(w), updated, ages, gains, keep)
+    _active.commit(w.tracked() if is_paged(w) else w, updated, ages, gains, keep)
 
 
 def vector(w: Weight) -> np.ndarray:
@@ -165,35 +169,28 @@ def matmul(
     taps: int = 0,
 ) -> None:
     """out = W @ x, or W.T @ x; see `reference.in_bands`."""
-    if paging.is_paged(w):
+    if is_paged(w):
         paging.matmul(_active, w, x, out, groups, transposed, bias, relu, taps)
     elif is_sparse(w):
         _active.sparse_matmul(w, x, out, groups, transposed, bias, relu, taps)
     else:
         batch = (x if transposed else out).size // w.rows
-        w = _built(w) if batch >= _LONG_BATCH and w.rows * w.cols <= TILE else w
+        w = w.built(vector(w)) if batch >= _LONG_BATCH and w.rows * w.cols <= TILE else w
         _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
-
-
-def _built(w: Weight) -> Any:
-    values = Block(FLOAT32, vector(w))
-    return paging.Part(values, w.rows, w.cols, np.empty(0, np.uint32), w.delta[:0])
 
 
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
     """`matmul(x, out, bias)` with its choices made once, for many small products."""
-    if paging.is_paged(w):
+    if is_paged(w):
         return lambda x, out, bias: matmul(w, x, out, 1, transposed, bias)
     product = _active.sparse_matmul if is_sparse(w) else _active.matmul
-    plain = paging.Part(w.base, w.rows, w.cols, w.positions, w.delta)
-    return lambda x, out, bias: product(plain, x, out, 1, transposed, bias, False, 0)
+    return lambda x, out, bias: product(w, x, out, 1, transposed, bias, False, 0)
 
 
 def sampled(
     targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int = 1
 ) -> None:
     """out += (dy @ x.T).flat[w.positions], for one or two (w, out) of the same shape"""
-    targets = [(paging.bare(w), out) for w, out in targets]
     for w, out in targets:
         if w.positions is None:
             _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
@@ -205,6 +202,7 @@ def sampled(
         return
     _active.outer(w, dy, x, 0, whole := _buffer(None, w.rows, w.cols), groups, False)
     for w, out in sparse:
+        assert w.positions is not None
         out += whole.take(w.positions)
 
 
@@ -218,7 +216,7 @@ def outer(
     add: bool = True,
 ) -> None:
     """out += (dy @ x.T)[start : start + len(out)], or ="""
-    _active.outer(paging.bare(w), dy, x, start, out, groups, add)
+    _active.outer(w, dy, x, start, out, groups, add)
 
 
 def depthwise(

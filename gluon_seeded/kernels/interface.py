@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,6 +11,8 @@ TILE = 1 << 17
 """How many values of a weight, or of its dense gradient, exist at once."""
 NORM_ROWS = 32
 """Layer normalization sums its slopes by blocks of so many rows, whatever the count of threads."""
+FLOAT32, FLOAT16, BFLOAT16 = 3, 4, 5
+"""The kinds of base whose values are in memory. In c/job.h they follow the generator's."""
 
 
 class Adam(NamedTuple):
@@ -26,35 +28,25 @@ class Adam(NamedTuple):
 
 
 class Base(Protocol):
-    """The values under a weight's deltas. Its twin is an entry of the table in c/bases.h."""
+    """What the kernels read of a `core.Base`, which documents these."""
 
     @property
-    def level(self) -> float | None:
-        """The value at every position, if they are all the same."""
-
-    def fill(self, start: int, out: np.ndarray) -> None:
-        """Write the values at consecutive flat positions, from `start`, to the vector `out`."""
-
-    def gather(self, positions: np.ndarray, out: np.ndarray) -> None:
-        """Write the values at a vector of flat positions to `out`."""
-
-
-class Paged(Base, Protocol):
-    """A base that is slow to reach, so that the kernels are given it a block at a time."""
-
+    def level(self) -> float | None: ...
     @property
-    def turned(self) -> Paged | None:
-        """The base of the weight's transpose, if that is the one whose rows are consecutive."""
-
-    def block(self, start: int, count: int) -> Base:
-        """So many values from a flat position on, in memory."""
+    def native(self) -> tuple[Any, ...] | None: ...
+    @property
+    def transposed(self) -> Base | None: ...
+    def fill(self, start: int, out: np.ndarray) -> None: ...
+    def gather(self, positions: np.ndarray, out: np.ndarray) -> None: ...
 
 
 class Weight(Protocol):
-    """What the kernels read of a `core.Matrix`."""
+    """What the kernels read of a `core.Matrix`, which documents these."""
 
     @property
     def base(self) -> Base: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
     @property
     def rows(self) -> int: ...
     @property
@@ -64,6 +56,10 @@ class Weight(Protocol):
     @property
     def delta(self) -> np.ndarray: ...
     def entries_in_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def page(self, rows: slice) -> Weight: ...
+    def built(self, values: np.ndarray) -> Weight: ...
+    def transposed(self) -> Weight: ...
+    def tracked(self) -> Weight: ...
 
 
 def position_dtype(size: int) -> type:

@@ -12,7 +12,7 @@ from mxnet import gluon
 
 from .. import kernels
 from .._mx import blocks, origins, parameter
-from ..core import Matrix, Seeded, edits
+from ..core import Matrix, edits
 from ..core.interrupts import uninterrupted
 from ..files import bases, record
 from ..weight.deferred import Deferred
@@ -112,7 +112,7 @@ def _packed(mean: Matrix | np.ndarray, param: gluon.Parameter) -> object:
     if not isinstance(mean, Matrix):
         held = origins.unchanged(param) if origins.is_tied(param) else None
         return None if held and np.array_equal(mean, held.values()) else mean
-    is_own = bases.tensor_of(mean) is bases.tensor_of(param.slice.matrix)
+    is_own = mean.base.tensor is param.slice.matrix.base.tensor
     return {"record": record.encode(mean), "base": None if is_own else bases.reference(mean)}
 
 
@@ -130,23 +130,23 @@ def _is_unrelated(mean: Matrix | np.ndarray, param: gluon.Parameter) -> bool:
     """Whether a load has given a sparse weight another seed, or another base."""
     if not isinstance(mean, Matrix) or (now := param.slice.matrix).positions is None:
         return False
-    if isinstance(mean.base, Seeded) and isinstance(now.base, Seeded):
+    if mean.base.scale is not None and now.base.scale is not None:
         return mean.base.seed != now.base.seed
-    return mean.base[:2] != now.base[:2]
+    return not mean.base.is_multiple_of(now.base)
 
 
 def _blend(mean: Matrix | None, now: Matrix, decay: float) -> Matrix:
     if mean is not None and mean.shape != now.shape:  # a table has been resized
         mean = edits.with_rows(mean, now.rows)
-    if mean is not None and mean.base[:2] != now.base[:2] and now.positions is None:
+    if mean is not None and not mean.base.is_multiple_of(now.base) and now.positions is None:
         mean, now = (
             Matrix.dense(kernels.rows(w, slice(0, w.rows)).reshape(w.shape)) for w in (mean, now)
         )
-    if mean is None or mean.base[:2] != now.base[:2]:  # other seeds have nothing in common
+    if mean is None or not mean.base.is_multiple_of(now.base):  # other seeds have nothing in common
         return now._replace(delta=now.delta.copy())
     base = now.base
-    if isinstance(base, Seeded) and isinstance(mean.base, Seeded):  # it is linear in its scale
-        base = base._replace(scale=mean.base.scale + (1 - decay) * (base.scale - mean.base.scale))
+    if base.scale is not None and mean.base.scale is not None:  # it is linear in its scale
+        base = base.with_scale(mean.base.scale + (1 - decay) * (base.scale - mean.base.scale))
     if now.positions is None:
         mean = mean if mean.positions is None else edits.at_positions(mean, now.indices)
         return now._replace(base=base, delta=mean.delta + (1 - decay) * (now.delta - mean.delta))

@@ -12,7 +12,7 @@ from mxnet import gluon
 from .._mx import base_notes, blocks, graph, origins
 from ..core import Matrix
 from ..core.interrupts import uninterrupted
-from ..core.stored import Copied
+from ..core.tensors import Copied, Find
 from ..files import CheckpointError, atomic, bases, container, record
 from ..files.errors import require
 from ..training import Trainer, saving, state_of
@@ -169,9 +169,7 @@ def _checked_values(
     return incoming, copies
 
 
-def _value(
-    item: dict[str, Any], stored: container.Arrays, find: record.Find
-) -> values.Value | Copied:
+def _value(item: dict[str, Any], stored: container.Arrays, find: Find) -> values.Value | Copied:
     ((kind, content),) = item.items()
     if kind == "waiting":
         return Deferred.parse(content)

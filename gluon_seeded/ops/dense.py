@@ -10,7 +10,7 @@ from mxnet import nd
 
 from .. import kernels, tape
 from ..core.sources import Outer, Source, Whole
-from ..kernels.paging import is_paged
+from ..kernels import is_paged
 from ..tape import Call, Gradients, Op, Shape, Sources, Value
 from ..weight.storage import Slice
 from . import device

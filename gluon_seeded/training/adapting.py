@@ -13,8 +13,7 @@ import numpy as np
 
 from mxnet.optimizer import Optimizer
 
-from ..core import Seeded, edits
-from ..kernels.paging import is_paged
+from ..core import edits
 from ..weight import SeededWeight
 from ..weight.softening import share_left
 from . import headroom, optimizers
@@ -94,7 +93,9 @@ class Adaptation:
 
     def _boost(self, step: int, member: Member, stride: float | np.ndarray) -> float | np.ndarray:
         w = member.weight.slice.matrix
-        return formulas.boost(self.recipe, step, stride, len(w.delta), w.rows, w.size, is_paged(w))
+        return formulas.boost(
+            self.recipe, step, stride, len(w.delta), w.rows, w.size, bool(w.base.tensor)
+        )
 
     def after_step(self, step: int, arena: Arena, weights: Sequence[SeededWeight]) -> None:
         """Bring the trainer's weights to where the schedules are now, whatever they last held."""
@@ -113,7 +114,7 @@ class Adaptation:
         w = weight.slice.matrix
         # A weight that only headroom has filled will be sparse again.
         is_sparse = w.positions is not None or weight.allowance.surplus > 0
-        if not (is_sparse and isinstance(w.base, Seeded) and w.base.level is None):
+        if not is_sparse or w.base.scale is None or w.base.level is not None:
             return
         left = share_left(w, weight.full_scale)
         if left is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..core import edits
-from ..core.stored import Stored
 from ..selection import Fixed, Selection
 from ..selection.regrow import table_worth
 from ..weight import SeededWeight
@@ -21,9 +20,9 @@ def give_entries(rule: Selection, step: int, learning: Iterable[SeededWeight]) -
             table.allowance = table.allowance._replace(first_new_row=None)
             if any(map(rule.is_due, range(step + 1, step + _PATIENCE))):
                 continue
-        elif isinstance(rule, Fixed) and isinstance(w.base, Stored):
+        elif isinstance(rule, Fixed) and w.base.rows is not None:
             # A file does not say which rows are new, but its base ends where they start.
-            first, positions = w.base.shape[0], w.positions
+            first, positions = w.base.rows, w.positions
             if first == w.rows or positions is None or positions[-1] >= first * w.cols:
                 continue
         else:

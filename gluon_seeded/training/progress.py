@@ -12,7 +12,7 @@ import numpy as np
 
 from mxnet import gluon
 
-from ..core import Matrix, Seeded
+from ..core import Matrix
 from ..files.container import Arrays
 from ..files.errors import require
 from ..weight import SeededWeight, allowance
@@ -121,7 +121,7 @@ def _infer_notes(state: State, loans: Mapping[SeededWeight, int]) -> None:
     share = formulas.base_gain(state.adaptation.recipe, state.steps) if state.adaptation else 0
     for weight in weights if share else []:
         w = weight.slice.matrix
-        if isinstance(w.base, Seeded) and share_left(w, weight.full_scale) is None:
+        if w.base.scale is not None and share_left(w, weight.full_scale) is None:
             weight.full_scale = w.base.scale / share
 
 

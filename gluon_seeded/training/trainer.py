@@ -247,7 +247,7 @@ def _close_pools(state: State) -> None:
 def _pretrained(slots: list[Slot]) -> list[str]:
     """The names of the weights whose base is a file."""
     ready = (slot for slot in slots if isinstance(slot, SeededSlot) and slot.is_ready)
-    return [slot.name for slot in ready if bases.tensor_of(slot.param.slice.matrix)]
+    return [slot.name for slot in ready if slot.param.slice.matrix.base.tensor]
 
 
 def _check_fade(state: State) -> None:

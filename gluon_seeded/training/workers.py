@@ -130,7 +130,7 @@ class Cluster:
         digest = hashlib.sha256(str(steps).encode())
         for w in (weight.slice.read() for weight in weights if weight.is_ready):
             for part in (
-                repr(w[:2]).encode(),
+                repr((w.base.record(), w.shape)).encode(),
                 w.delta,
                 b"" if w.positions is None else w.positions,
             ):

@@ -16,9 +16,10 @@ import mxnet as mx
 from mxnet import nd
 
 from .._mx import arrays, containers, graph, parameter, statistics
-from ..core import Capture, Matrix, Seeded, edits
+from ..core import Capture, Matrix, edits
 from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
+from ..core.tensors import Find
 from ..files import CheckpointError, bases, record
 from . import initializers, materialize, pool, thawing
 from .allowance import Allowance, recount
@@ -197,14 +198,14 @@ class SeededWeight(parameter.Virtual):
         elif count != held:
             self.allowance = self.allowance._replace(is_certain=False)
         # Softening always leaves deltas, since it keeps the tracked values as they are.
-        if isinstance(matrix.base, Seeded) and matrix.base.scale and not matrix.delta.any():
+        if matrix.base.scale and not matrix.delta.any():
             self.full_scale = matrix.base.scale
 
     def _note_multiple(self, matrix: Matrix) -> None:
         """Values that the user has scaled are as far softened as they were before."""
         old = self.slice.read()
         left = share_left(old, self.full_scale)
-        if not left or not isinstance(old.base, Seeded) or not isinstance(matrix.base, Seeded):
+        if not left or not old.base.scale or matrix.base.scale is None:
             return
         # In a snapshot from before some softening, only the seeded values would be larger.
         factor, noise = matrix.base.scale / old.base.scale, 1e-5 * abs(matrix.base.scale)
@@ -212,7 +213,7 @@ class SeededWeight(parameter.Virtual):
         if is_alike and factor and np.allclose(matrix.delta, factor * old.delta, 1e-3, noise):
             self.full_scale = matrix.base.scale / left
 
-    def base_finder(self) -> record.Find:
+    def base_finder(self) -> Find:
         """For a record that is to replace its values, and must not be of another base."""
         return bases.Own(self._slice.matrix if self._slice is not None else None, bases.Finder())
 
@@ -261,7 +262,7 @@ class SeededWeight(parameter.Virtual):
         except ValueError:
             if not self.settings.elastic:
                 raise
-        if self.is_ready and bases.tensor_of(w := self.slice.matrix):
+        if self.is_ready and (w := self.slice.matrix).base.tensor:
             return edits.at_positions(edits.describing(w, values), np.arange(w.size))
         return Matrix.dense(values, self.seed or 0)
 

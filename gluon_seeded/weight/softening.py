@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..core import Matrix, Seeded
+from ..core import Matrix
 
 
 def share_left(w: Matrix, full_scale: float | None) -> float | None:
@@ -12,7 +12,7 @@ def share_left(w: Matrix, full_scale: float | None) -> float | None:
 
     A Recipe lowers them in 100 equal stairs, so any other share has another cause.
     """
-    if not isinstance(w.base, Seeded) or not full_scale:
+    if w.base.scale is None or not full_scale:
         return None
     share = w.base.scale / full_scale
     # In 400ths, a stair of softening is 3 high, and one of fading 4.

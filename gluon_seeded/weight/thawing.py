@@ -10,7 +10,6 @@ from typing import Protocol
 import numpy as np
 
 from ..core import edits
-from ..core.stored import Stored
 from .allowance import Allowance
 from .settings import DEFAULT_SHARE, Settings
 from .storage import Slice
@@ -53,14 +52,14 @@ def plan(weights: Sequence[Weight]) -> None:
 def give_entries(weight: Weight) -> None:
     """If it should learn and has none, unless `budget=0` is the reason."""
     w, settings = weight.slice.matrix, weight.settings
-    if len(w.delta) or weight.is_frozen or not isinstance(w.base, Stored):
+    if len(w.delta) or weight.is_frozen or w.base.tensor is None:
         return
     if settings.budget == 0 and settings.thawed is not None:
         settings = replace(settings, budget=settings.thawed)
     if count := settings.count(weight.name, w.shape):
         positions = settings.positions(w.base.seed, count, w.shape)
         thawed = w._replace(positions=positions, delta=np.zeros(count, np.float32))
-        if positions is not None and w.rows > w.base.shape[0]:  # resized while it was frozen
-            thawed = edits.moved_to_rows(thawed, w.base.shape[0], thawed.delta)
+        if positions is not None and w.base.rows and w.rows > w.base.rows:  # resized while frozen
+            thawed = edits.moved_to_rows(thawed, w.base.rows, thawed.delta)
         weight.slice.assign(thawed)
         weight.settings, weight.allowance = settings, Allowance(count)

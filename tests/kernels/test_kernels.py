@@ -10,9 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gluon_seeded import kernels
 from gluon_seeded.core import Matrix, Seeded
+from gluon_seeded.core.base import InMemory
 from gluon_seeded.kernels import generator, reference
-from gluon_seeded.kernels.block import FLOAT32, Block
-from gluon_seeded.kernels.paging import Part
 
 
 def build(rows, cols, share, kind=generator.UNIFORM, dtype="I", scale=0.5):
@@ -113,7 +112,7 @@ def test_products(loops, height, cols, batch, groups, share, kind, dtype, layout
 @pytest.mark.parametrize("count", [0, 1])
 def test_products_of_values_in_memory(loops, count):
     dense = noise(20, 900)
-    w = Part(Block(FLOAT32, dense.flatten()), 20, 900, np.zeros(count, "I"), np.ones(count, "f"))
+    w = Matrix(InMemory(dense.flatten()), (20, 900), np.zeros(count, "I"), np.ones(count, "f"))
     dense[0, 0] += count
     check_products(w, dense, 9, 2, "plain")
 
@@ -262,6 +261,8 @@ def test_c_refuses_arguments_that_do_not_fit():
         lambda: native.matmul(w._replace(positions=None), x, y, 1, False, *PLAIN),
         lambda: native.matmul(w._replace(shape=(2**62, 10)), x, y, 1, False, *PLAIN),
         lambda: native.matmul(w._replace(base=Seeded(9, 0, 1)), x, y, 1, False, *PLAIN),
+        lambda: native.fill(w._replace(shape=()), 0, np.empty(1, "f")),
+        lambda: native.fill(w._replace(shape=(-6, -10)), 0, np.empty(1, "f")),
         lambda: native.fill(w, 55, np.empty(6, "f")),
         lambda: native.fill(w, -1, np.empty(6, "f")),
         lambda: native.take_rows(w, np.array([6]), np.empty((1, 10), "f")),

@@ -31,6 +31,9 @@ from safetensors.numpy import load_file, save_file
 import gluon_seeded as gs
 from gluon_seeded import __main__ as command
 from gluon_seeded import kernels
+from gluon_seeded.core import Matrix
+from gluon_seeded.core.base import InMemory
+from gluon_seeded.core.dtypes import BFLOAT16
 from gluon_seeded.kernels import paging
 
 from mxnet import autograd, gluon, nd
@@ -155,12 +158,10 @@ def test_outputs_and_gradients_are_the_stock_nets(backend, kind, page, tmp_path,
 def test_every_half_precision_value_is_read_exactly(loops):
     bits = np.arange(2**16, dtype="H")
     for kind, expected in (
-        (4, bits.view("e").astype("f")),
-        (5, (bits.astype("I") << 16).view("f")),
+        ("e", bits.view("e").astype("f")),
+        (BFLOAT16, (bits.astype("I") << 16).view("f")),
     ):
-        w = paging.Part(
-            kernels.block.Block(kind, bits), 1, 2**16, np.empty(0, "I"), np.empty(0, "f")
-        )
+        w = Matrix(InMemory(bits.view(kind)), (1, 2**16), np.empty(0, "I"), np.empty(0, "f"))
         out = np.empty(2**16, "f")
         kernels.load(kernels.backend()).fill(w, 0, out)
         assert_array_equal(out, expected)
@@ -168,10 +169,10 @@ def test_every_half_precision_value_is_read_exactly(loops):
 
 def test_a_page_costs_nothing_for_the_entries_of_other_pages():
     positions = np.arange(0, 2**21, 2, dtype="I")
-    base = SimpleNamespace(block=lambda start, count: (start, count))
-    w = paging.Part(base, 2**11, 2**10, positions, positions.astype("f"))
+    base = SimpleNamespace(page=lambda start, count: (start, count))
+    w = Matrix(base, (2**11, 2**10), positions, positions.astype("f"))
     tracemalloc.start()
-    page = paging.part(w, slice(3, 5))
+    page = w.page(slice(3, 5))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < positions.nbytes / 100

@@ -49,36 +49,27 @@ static void *shaped(Call *call, PyObject *array, const char *codes, int flags, i
 #define READ(call, array, ...) SHAPED(call, array, "f", 0, __VA_ARGS__)
 #define WRITTEN(call, array, ...) SHAPED(call, array, "f", PyBUF_WRITABLE, __VA_ARGS__)
 
-/* A `Seeded` or a `Block`, under a matrix of `size` values. */
-static void open_base(Call *call, Base *base, PyObject *fields, int64_t size) {
-    PyObject *values;
-    unsigned long long seed = 0;
-    const int is_block = PyTuple_Check(fields) && PyTuple_GET_SIZE(fields) == 2;
-    base->scale = 1, base->size = size;
-    call->failed = is_block ? !PyArg_Parse(fields, "(iO)", &base->kind, &values)
-                            : !PyArg_Parse(fields, "(iKf)", &base->kind, &seed, &base->scale);
-    base->seed = seed;
-    require(call, base->kind >= 0 && base->kind < KINDS && is_block == (base->kind >= FLOAT32), "unknown kind of base");
-    if (is_block) base->values = SHAPED(call, values, base->kind == FLOAT32 ? "f" : "H", 0, &size);
+/* A new reference, or NULL after a failure. */
+static PyObject *attribute(Call *call, PyObject *owner, const char *name) {
+    PyObject *value = call->failed ? NULL : PyObject_GetAttrString(owner, name);
+    call->failed = !value;
+    return value;
 }
 
-/* Read a `Weight` of interface.py. */
-static void open_matrix(Call *call, Matrix *w, PyObject *matrix, int flags) {
-    static const char *const names[] = {"base", "rows", "cols", "positions", "delta"};
-    if (call->failed) return;
-    PyObject *fields = PyTuple_New(5), *base, *positions, *delta;
-    long long rows, cols;
-    call->failed = !fields;
-    for (int i = 0; i < 5 && !call->failed; i++) {
-        PyObject *field = PyObject_GetAttrString(matrix, names[i]);
-        call->failed = !field || PyTuple_SetItem(fields, i, field);
+/* A `Weight` of interface.py without its base, which the gradients' kernels never read. */
+static void open_entries(Call *call, Matrix *w, PyObject *matrix, int flags) {
+    PyObject *shape = attribute(call, matrix, "shape"), *positions = attribute(call, matrix, "positions");
+    PyObject *delta = attribute(call, matrix, "delta");
+    require(call, shape && PyTuple_Check(shape) && PyTuple_GET_SIZE(shape), "the matrix has no shape");
+    int64_t rows = 1, size = 1;
+    for (Py_ssize_t a = 0; !call->failed && a < PyTuple_GET_SIZE(shape); a++) {
+        const long long extent = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, a));
+        call->failed = extent == -1 && PyErr_Occurred();
+        require(call, extent > 0 && extent <= (INT64_MAX / 2) / size, "the matrix's shape is out of range");
+        if (!call->failed) size *= extent, rows = a ? rows : extent;
     }
-    if (!call->failed) call->failed = !PyArg_ParseTuple(fields, "OLLOO", &base, &rows, &cols, &positions, &delta);
-    if (!call->failed)
-        require(call, rows > 0 && cols > 0 && rows <= (INT64_MAX / 2) / cols, "the matrix's shape is out of range");
-    if (!call->failed) open_base(call, &w->base, base, rows * cols);
     if (!call->failed) {
-        w->rows = rows, w->cols = cols, w->count = rows * cols;
+        w->rows = rows, w->cols = size / rows, w->count = size;
         if (positions != Py_None) {
             const Py_buffer *view = borrow(call, positions, "Ilq", 1, 0);
             w->count = view->shape[0], w->wide = view->itemsize == 8;
@@ -86,6 +77,29 @@ static void open_matrix(Call *call, Matrix *w, PyObject *matrix, int flags) {
         }
         w->delta = SHAPED(call, delta, "f", flags, &w->count);
     }
+    Py_XDECREF(shape);
+    Py_XDECREF(positions);
+    Py_XDECREF(delta);
+}
+
+/* A base's `native` fields: (kind, seed, scale) if it is generated, or (kind, values) if it is in memory. */
+static void open_base(Call *call, Base *base, PyObject *fields, int64_t size) {
+    PyObject *values;
+    unsigned long long seed = 0;
+    const int in_memory = PyTuple_Check(fields) && PyTuple_GET_SIZE(fields) == 2;
+    base->scale = 1, base->size = size;
+    call->failed = in_memory ? !PyArg_Parse(fields, "(iO)", &base->kind, &values)
+                             : !PyArg_Parse(fields, "(iKf)", &base->kind, &seed, &base->scale);
+    base->seed = seed;
+    require(call, base->kind >= 0 && base->kind < KINDS && in_memory == (base->kind >= FLOAT32), "unknown kind of base");
+    if (in_memory) base->values = SHAPED(call, values, base->kind == FLOAT32 ? "f" : "H", 0, &size);
+}
+
+static void open_matrix(Call *call, Matrix *w, PyObject *matrix, int flags) {
+    open_entries(call, w, matrix, flags);
+    PyObject *base = attribute(call, matrix, "base"), *fields = attribute(call, base, "native");
+    if (!call->failed) open_base(call, &w->base, fields, w->rows * w->cols);
+    Py_XDECREF(base);
     Py_XDECREF(fields);
 }
 

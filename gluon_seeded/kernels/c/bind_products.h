@@ -32,7 +32,7 @@ FUNCTION(sampled) {
     require(call, count > 0 && count <= MAX_TARGETS, "there must be one or two targets");
     for (Matrix *w = job->targets; job->target_count < count && !call->failed; job->target_count++, w++) {
         call->failed = !PyArg_Parse(PyTuple_GET_ITEM(targets, job->target_count), "(OO)", &matrix, &out);
-        open_matrix(call, w, matrix, 0);
+        open_entries(call, w, matrix, 0);
         job->samples[job->target_count] = WRITTEN(call, out, &w->count);
         job->w = job->targets[0];
         require(call, w->positions && w->rows == job->w.rows && w->cols == job->w.cols,
@@ -43,9 +43,10 @@ FUNCTION(sampled) {
 }
 
 FUNCTION(outer) {
-    PyObject *dy, *x, *out;
+    PyObject *matrix, *dy, *x, *out;
     long long start, groups;
-    OPEN(0, "OOLOLp", &dy, &x, &start, &out, &groups, &job->add);
+    PARSE("OOOLOLp", &matrix, &dy, &x, &start, &out, &groups, &job->add);
+    open_entries(call, &job->w, matrix, 0);
     open_factors(call, dy, x, groups);
     job->start = start, job->out = WRITTEN(call, out, &job->length, &job->w.cols);
     require(call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the matrix");

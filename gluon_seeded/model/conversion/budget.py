@@ -14,7 +14,6 @@ from mxnet.gluon import Block
 from ..._mx import blocks, parameter
 from ...core import Matrix, edits
 from ...core.interrupts import uninterrupted
-from ...files import bases
 from ...selection.regrow import table_worth
 from ...selection.start import split_budget
 from ...weight import SeededWeight
@@ -157,7 +156,7 @@ def _is_frozen(weight: SeededWeight) -> bool:
 
 
 def _was_unfrozen(weight: SeededWeight) -> bool:
-    on_base = weight.is_ready and bases.tensor_of(weight.slice.matrix) is not None
+    on_base = weight.is_ready and weight.slice.matrix.base.tensor is not None
     return on_base and not len(weight.slice) and weight.slice.grad_req != "null"
 
 

@@ -11,7 +11,7 @@ from mxnet.gluon import Parameter
 
 from ..._mx import origins
 from ...core import dtypes
-from ...core.stored import Tensor
+from ...core.tensors import Tensor
 from .naming import bare
 
 _PARTNERS = {"bias": ("weight", "kernel", "gamma", "scale"), "beta": ("gamma",), "b": ("w", "g")}

@@ -14,10 +14,10 @@ from mxnet import gluon
 from mxnet.gluon import Block, Parameter
 
 from ..._mx import blocks, origins, parameter
-from ...core import Matrix, dtypes
+from ...core import Matrix, Stored, dtypes
 from ...core.interrupts import uninterrupted
 from ...core.matrix import fits
-from ...core.stored import Stored, Tensor
+from ...core.tensors import Tensor
 from ...files import CheckpointError, bases, models
 from ...files.atomic import PathLike
 from ...files.names import Names
@@ -174,7 +174,7 @@ def base_only(net: Block) -> Iterator[None]:
 def _show_base(net: Block, undo: contextlib.ExitStack) -> None:
     params = list(blocks.first_names(net))
     weights = [p for p in params if isinstance(p, SeededWeight) and p.is_ready]
-    weights = [weight for weight in weights if isinstance(weight.slice.matrix.base, Stored)]
+    weights = [weight for weight in weights if weight.slice.matrix.base.tensor]
     ordinary = {
         p: values for p in params if (values := getattr(p, "base_values", None)) is not None
     }
