@@ -41,3 +41,9 @@ def release_freed() -> None:
     """Give back the pages of freed arrays, which malloc keeps resident in each thread's heap."""
     if _IS_GLIBC:
         _LIBC.malloc_trim(ctypes.c_size_t(0))
+
+
+def release_freed_if_large(size: int) -> None:
+    """After an array of so many bytes has been freed. A small one is not worth the search."""
+    if size >= 1 << 18:
+        release_freed()

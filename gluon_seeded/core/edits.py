@@ -27,15 +27,23 @@ def at_positions(w: Matrix, positions: np.ndarray) -> Matrix:
 
 def grown(w: Matrix, count: int, start: int = 0) -> Matrix:
     """The same values with `count` entries, the new ones spread from position `start` on."""
-    tracked = w.indices
-    later = tracked[tracked >= start] - start
-    ranks = scatter(
-        derive_seed(w.base.seed, f"growth from {len(tracked)}"),
-        count - len(tracked),
-        w.size - start - len(later),
-    ).astype(np.int64)
-    new = start + ranks + np.searchsorted(later - np.arange(len(later)), ranks, "right")
-    return at_positions(w, np.sort(np.concatenate([tracked, new])))
+    return at_positions(w, np.sort(np.concatenate([w.indices, new_positions(w, count, start)])))
+
+
+def new_positions(w: Matrix, count: int, start: int = 0) -> np.ndarray:
+    """The sorted positions that `grown` adds."""
+    if w.positions is None:
+        return np.empty(0, w.position_dtype)
+    later = w.positions[int(w.entries_before(np.array(start))) :]
+    seed = derive_seed(w.base.seed, f"growth from {len(w.delta)}")
+    new = scatter(seed, count - len(w.delta), w.size - start - len(later))
+    new = new.astype(w.position_dtype, copy=False)
+    # Each is a rank among the untracked positions, so it moves past the tracked ones below it.
+    free_below = later - np.arange(len(later), dtype=later.dtype)
+    for span in kernels.spans(0, len(new), kernels.TILE // 4):
+        new[span] += w.position_dtype(start)
+        new[span] += np.searchsorted(free_below, new[span], "right").astype(new.dtype)
+    return new
 
 
 def grown_in_rows(w: Matrix, count: int, first: int) -> Matrix:
@@ -84,15 +92,6 @@ def without_least(
     return [
         at_positions(w, w.indices[mask]) for w, mask in zip(matrices, np.split(kept, edges[1:]))
     ]
-
-
-def with_scaled_base(w: Matrix, factor: float) -> Matrix:
-    """A multiple of the base. The tracked positions keep their values."""
-    assert w.base.scale is not None
-    scaled = w._replace(base=w.base.with_scale(float(np.float32(w.base.scale * factor))))
-    return scaled._replace(
-        delta=w.delta + (kernels.tracked_values(w) - kernels.tracked_values(scaled))
-    )
 
 
 def with_rows(w: Matrix, rows: int) -> Matrix:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.interface import count_below, position_dtype
+from . import columns
 from .base import Base, InMemory
 from .seeded import Seeded
 
@@ -56,6 +57,10 @@ class Matrix(NamedTuple):
     def indices(self) -> np.ndarray:
         """The tracked positions as int64, also when they are all tracked."""
         return np.arange(self.size) if self.positions is None else self.positions.astype(np.int64)
+
+    def untouched(self, positions: np.ndarray) -> Matrix:
+        """The base alone, with entries of zero at these positions. Do not write to them."""
+        return self._replace(positions=positions, delta=columns.no_deltas(len(positions)))
 
     def tracks(self, positions: np.ndarray) -> np.ndarray:
         """Whether each of these positions has a delta."""
@@ -111,19 +116,25 @@ class Matrix(NamedTuple):
         places, order = cache[rows, cols]
         return Matrix(base, (cols, rows), places, self.delta.take(order))
 
-    def tracked(self) -> Matrix:
-        """The tracked values as a vector, with these very deltas, and their base in memory.
+    def tracked(self, span: slice) -> Matrix:
+        """Some tracked values as a vector, with these very deltas, and their base in memory.
 
         The optimizer needs that part of the base at each step, so it is kept with the positions.
         """
-        count = len(self.delta)
+        delta = self.delta[span]
         if self.positions is None:
-            return Matrix(self.base.page(0, count), (count,), None, self.delta)
+            return Matrix(self.base.page(span.start, len(delta)), delta.shape, None, delta)
         base, under = (cache := _cache_of(self.positions)).get("base", (None, None))
         if base is not self.base:
-            self.base.gather(self.positions, values := np.empty(count, np.float32))
-            cache["base"] = self.base, (under := InMemory(values))
-        return Matrix(under, (count,), None, self.delta)
+            self.base.gather(self.positions, under := np.empty(len(self.delta), np.float32))
+            cache["base"] = self.base, under
+        return Matrix(InMemory(under[span]), delta.shape, None, delta)
+
+    @property
+    def cached_bytes(self) -> int:
+        """What `tracked` and `transposed` keep with its positions."""
+        kept = (item for pair in _caches.get(id(self.positions), {}).values() for item in pair)
+        return sum(item.nbytes for item in kept if isinstance(item, np.ndarray))
 
 
 def _cache_of(positions: np.ndarray) -> dict[Any, Any]:

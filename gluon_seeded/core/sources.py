@@ -24,7 +24,8 @@ class Source(ABC):
 
     def sample(self, w: Matrix, out: np.ndarray) -> None:
         """Add the gradient at the tracked positions to `out`. Most sources have a faster way."""
-        for span in spans(0, w.rows, TILE // w.cols):
+        band = kernels.rows_of_entries(w)
+        for span in spans(band.start, band.stop, TILE // w.cols):
             rows = np.arange(span.start, span.stop)
             tile = np.zeros((len(rows), w.cols), np.float32)
             self.add_to(w, rows, tile)
@@ -48,6 +49,10 @@ class Source(ABC):
     def kept(self, w: Matrix, shelf: Shelf) -> Source:
         """A source that stays valid after backward has returned."""
         return self
+
+    def kept_if_small(self, most: int) -> Source | None:
+        """`kept`, if that is known to hold at most so many values, and to be quick to sample."""
+        return None
 
 
 class Outer(Source):
@@ -75,6 +80,12 @@ class Outer(Source):
             whole = np.empty((w.rows, w.cols), np.float32)
             kernels.outer(w, self._dy, self._x, 0, whole, self._groups, add=False)
             return shelf.put(whole)
+        return self._owned()
+
+    def kept_if_small(self, most: int) -> Source | None:
+        return self._owned() if self._dy.size + self._x.size <= most else None
+
+    def _owned(self) -> Outer:
         return Outer(self._dy.copy("K"), self._x, self._groups) if self._borrowed else self
 
 

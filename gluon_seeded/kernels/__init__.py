@@ -90,19 +90,47 @@ def take_rows(w: Weight, ids: np.ndarray, out: np.ndarray | None = None) -> np.n
     return out
 
 
-def tracked_values(w: Weight, out: np.ndarray | None = None) -> np.ndarray:
-    """W.flat[positions]"""
-    out = _buffer(out, len(w.delta))
+def _entries(w: Weight, start: int, count: int) -> tuple[Weight, int]:
+    """A weight that the loops take and that has these entries, and where they start in it."""
+    return (w.tracked(slice(start, start + count)), 0) if is_paged(w) else (w, start)
+
+
+def tracked_values(w: Weight, out: np.ndarray | None = None, start: int = 0) -> np.ndarray:
+    """W.flat[positions], or as many as `out` takes from entry number `start` on"""
+    out = _buffer(out, len(w.delta) - start)
     if len(out):
-        _active.tracked_values(w.tracked() if is_paged(w) else w, out)
+        w, start = _entries(w, start, len(out))
+        _active.tracked_values(w, out, start)
     return out
 
 
 def commit(
-    w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float
+    w: Weight, updated: np.ndarray, ages: np.ndarray, gains: np.ndarray, keep: float, start: int = 0
 ) -> None:
     """Store an optimizer's update of `tracked_values` in the deltas; see `reference.commit`."""
-    _active.commit(w.tracked() if is_paged(w) else w, updated, ages, gains, keep)
+    w, start = _entries(w, start, len(updated))
+    _active.commit(w, updated, ages, gains, keep, start)
+
+
+def adam_step(w: Weight, gradient: np.ndarray, *more: Any) -> None:
+    """A whole update of a weight's entries; see `reference.adam_step`."""
+    _active.adam_step(_entries(w, 0, len(gradient))[0], gradient, *more)
+
+
+def widen(bits: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """The values of a vector of bfloat16 bits"""
+    _active.widen(bits, out := _buffer(out, len(bits)))
+    return out
+
+
+def narrow(values: np.ndarray, out: np.ndarray, key: int) -> None:
+    """Round to bfloat16 bits at random, without bias. A 32-bit `key` decides the draws."""
+    _active.narrow(values, out, key)
+
+
+def add_gaps(gaps: np.ndarray, far: np.ndarray, start: int, out: np.ndarray) -> int:
+    """Positions from their gaps; see `reference.add_gaps`."""
+    return _active.add_gaps(gaps, far, start, out)
 
 
 def vector(w: Weight) -> np.ndarray:
@@ -125,9 +153,10 @@ def accumulate(
     squares: np.ndarray,
     keep: float = 1.0,
     sums: np.ndarray | None = None,
+    key: int = 0,
 ) -> None:
     """squares = keep * squares + (scale * gradient)^2, and sums += scale * gradient"""
-    _active.accumulate(gradient, scale, squares, keep, sums)
+    _active.accumulate(gradient, scale, squares, keep, sums, key)
 
 
 def gate(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -150,7 +179,8 @@ def peaks(values: np.ndarray, floor: float) -> np.ndarray:
 
 
 def is_finite(values: np.ndarray) -> bool:
-    return not len(peaks(values.reshape(-1), _LARGEST))
+    flat = values.reshape(-1)
+    return not any(len(peaks(flat[span], _LARGEST)) for span in spans(0, len(flat), TILE))
 
 
 def is_sparse(w: Weight) -> bool:
@@ -194,16 +224,26 @@ def sampled(
     for w, out in targets:
         if w.positions is None:
             _active.outer(w, dy, x, 0, out.reshape(w.rows, w.cols), groups, True)
-    if not (sparse := tuple(target for target in targets if target[0].positions is not None)):
+    sparse = tuple((w, out) for w, out in targets if w.positions is not None and len(out))
+    if not sparse:
         return
-    w = sparse[0][0]
-    if 2 * sum(len(out) for _, out in sparse) < w.rows * w.cols:
-        _active.sampled(sparse, dy, x, groups)
+    w, bands = sparse[0][0], [rows_of_entries(w) for w, _ in sparse]
+    start, stop = min(band.start for band in bands), max(band.stop for band in bands)
+    if 2 * sum(len(out) for _, out in sparse) < (stop - start) * w.cols:
+        _active.sampled(sparse, dy, x, groups, start, stop)
         return
-    _active.outer(w, dy, x, 0, whole := _buffer(None, w.rows, w.cols), groups, False)
+    _active.outer(w, dy, x, start, whole := _buffer(None, stop - start, w.cols), groups, False)
     for w, out in sparse:
         assert w.positions is not None
-        out += whole.take(w.positions)
+        for span in spans(0, len(out), TILE // 4):
+            out[span] += whole.take(w.positions[span].astype(np.int64) - start * w.cols)
+
+
+def rows_of_entries(w: Weight) -> slice:
+    """The rows from that of the first entry to that of the last."""
+    if w.positions is None or not len(w.positions):
+        return slice(0, w.rows * (w.positions is None))
+    return slice(int(w.positions[0]) // w.cols, int(w.positions[-1]) // w.cols + 1)
 
 
 def outer(

@@ -45,7 +45,7 @@ class DropBack(Selection):
             for rows, tile in weight.tiles():
                 updates = tile.reshape(-1)
                 updates *= -weight.learning_rate
-                entering.offer(owner, np.abs(updates), partial(_columns, weight, rows, updates))
+                entering.offer(owner, updates, partial(positions_in, weight, rows))
 
         while True:
             swaps = _exchange(worths, entering)
@@ -56,23 +56,20 @@ class DropBack(Selection):
                 worth[worth.argmax()] = np.inf
 
 
-def _columns(
-    weight: Tracked, rows: np.ndarray, updates: np.ndarray, hits: np.ndarray
-) -> list[np.ndarray]:
-    return [positions_in(weight, rows, hits), updates[hits]]
-
-
 def _exchange(worths: list[np.ndarray], entering: TopK) -> list[Swap]:
     """Pair the best newcomers with the worst entries, for as long as the newcomer is larger."""
-    best = np.sort(entering.scores())[::-1]
-    worst = np.sort(np.concatenate(worths))[: len(best)]
+    owners, worth = range(len(worths)), np.concatenate(worths)
+    best = np.sort(abs(np.concatenate([entering.values(owner) for owner in owners])))[::-1]
+    worst = np.sort(worth)[: len(best)]
     count = np.count_nonzero(best[: len(worst)] > worst)
-    leaving = TopK(count)
-    for owner, worth in enumerate(worths):
-        leaving.offer_entries(owner, worth)
-    leaving.trim(count)
     entering.trim(count)
+    leaving = worth < (worst[count - 1] if count else 0)
+    if count:
+        leaving[np.flatnonzero(worth == worst[count - 1])[: count - np.count_nonzero(leaving)]] = (
+            True
+        )
+    masks = np.split(leaving, np.cumsum([len(own) for own in worths]))
     return [
-        Swap(leaving.column(owner), entering.column(owner), entering.column(owner, 1))
-        for owner in range(len(worths))
+        Swap(np.flatnonzero(mask), entering.positions(owner).to_numpy(), entering.values(owner))
+        for owner, mask in zip(owners, masks)
     ]

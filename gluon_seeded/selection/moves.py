@@ -2,89 +2,165 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import NamedTuple
 
 import numpy as np
 
-from .rule import Selection, Swap, Tracked
+from ..core import Matrix, columns
+from ..core.columns import PART
+from ..core.gaps import Gaps
+from ..kernels import position_dtype, spans
+from .rule import Selection, Streamed, Swap
 
 
-class Move(NamedTuple):
-    """One weight's new positions, and how arrays in the old order map onto them."""
+class _Stretch(NamedTuple):
+    """A range of positions, as spans of the old entries, the newcomers and the new entries."""
 
-    positions: np.ndarray
-    kept: np.ndarray
-    """A mask over the old entries."""
-    is_old: np.ndarray
-    """A mask over the new entries."""
-    delta: np.ndarray | float
-    """The newcomers' deltas."""
+    old: slice
+    grown: slice
+    new: slice
+    is_grown: np.ndarray
+    """A bit for each new entry."""
 
-    def apply(self, old: np.ndarray, fresh: Any, out: np.ndarray) -> None:
+
+class Move:
+    """How one weight's entries change. It holds two bits for each, and the newcomers' positions.
+
+    `w` has the old positions, `kept` is a mask over those, and `grow` is sorted.
+    """
+
+    def __init__(
+        self, w: Matrix, kept: np.ndarray, grow: np.ndarray, delta: np.ndarray | float = 0.0
+    ) -> None:
+        self.grow: np.ndarray = grow.astype(w.position_dtype, copy=False)
+        self.delta = delta
+        self.dropped = len(kept) - np.count_nonzero(kept)
+        self.count = len(kept) - self.dropped + len(grow)
+        self._kept = np.packbits(kept, bitorder="little")
+        self._stretches: list[_Stretch] = []
+        marks = [_positions(w, slice(0, len(kept), PART))[1:], self.grow[PART::PART]]
+        edges, end = np.sort(np.concatenate(marks)), 0
+        olds = [0, *w.entries_before(edges).tolist(), len(kept)]
+        growns = [0, *self.grow.searchsorted(edges).tolist(), len(grow)]
+        for old, grown in zip(map(slice, olds, olds[1:]), map(slice, growns, growns[1:])):
+            staying, coming = _positions(w, old).compress(kept[old]), self.grow[grown]
+            places = staying.searchsorted(coming)
+            if len(staying) and (staying.take(places, mode="clip") == coming).any():
+                raise ValueError("already tracked")
+            is_grown = np.zeros(len(staying) + len(coming), bool)
+            is_grown[places + np.arange(len(coming))] = True
+            new = slice(end, end := end + len(is_grown))
+            self._stretches.append(
+                _Stretch(old, grown, new, np.packbits(is_grown, bitorder="little"))
+            )
+
+    @classmethod
+    def between(cls, old: Matrix, new: Matrix) -> Move:
+        """The move that gives one matrix the positions of another."""
+        kept = np.empty(len(old.delta), bool)
+        grow: list[np.ndarray] = [np.empty(0, new.position_dtype)]
+        for span in spans(0, len(kept), PART):
+            positions = _positions(old, span)
+            kept[span] = new.tracks(positions) & (positions < new.size)
+        for span in spans(0, len(new.delta), PART):
+            positions = _positions(new, span)
+            grow.append(positions.compress(~(old.tracks(positions) & (positions < old.size))))
+        return cls(old._replace(shape=(max(old.size, new.size),)), kept, np.concatenate(grow))
+
+    def apply(self, old: np.ndarray, fresh: np.ndarray | float, out: np.ndarray) -> np.ndarray:
         """Carry over the values of the entries that stay, and give the newcomers `fresh`."""
-        out[self.is_old] = old[self.kept]
-        out[~self.is_old] = fresh
+        for stretch in self._stretches:
+            new = out[stretch.new]
+            is_grown = _bits(stretch.is_grown, slice(0, len(new)))
+            new[np.flatnonzero(~is_grown)] = old[stretch.old].compress(
+                _bits(self._kept, stretch.old)
+            )
+            own = fresh[stretch.grown] if isinstance(fresh, np.ndarray) else fresh
+            new[np.flatnonzero(is_grown)] = own
+        return out
+
+    def positions(self, w: Matrix) -> np.ndarray:
+        """The new ones, given the matrix with the old."""
+        old = _positions(w, slice(0, len(w.delta)))
+        return self.apply(old, self.grow, columns.zeros(self.count, w.position_dtype))
+
+    def keeps(self, entries: np.ndarray) -> np.ndarray:
+        """Whether each of these old entries stays."""
+        if len(entries) and entries[-1] - entries[0] + 1 == len(entries):
+            return _bits(self._kept, slice(entries[0], entries[-1] + 1))
+        return (self._kept[entries >> 3] >> (entries & 7) & 1).astype(bool)
 
 
-def plan(rule: object, pool: Sequence[Tracked], swaps: Sequence[Swap]) -> list[Move]:
+def _positions(w: Matrix, span: slice) -> np.ndarray:
+    if w.positions is None:
+        return np.arange(span.start, span.stop, span.step, w.position_dtype)
+    return w.positions[span]
+
+
+def _bits(packed: np.ndarray, span: slice) -> np.ndarray:
+    bits = np.unpackbits(packed[span.start // 8 : -(-span.stop // 8)], bitorder="little")
+    return bits[span.start % 8 :][: span.stop - span.start].view(bool)
+
+
+def plan(rule: object, pool: Sequence[tuple[str, Matrix]], swaps: Iterable[Swap]) -> Iterator[Move]:
     """Check that the swaps keep every promise about positions, and work out the moves."""
-    try:
-        if len(swaps) != len(pool):
-            raise ValueError(f"{len(swaps)} swaps for {len(pool)} weights")
-        moves = [_move(weight, swap) for weight, swap in zip(pool, swaps)]
-        change = sum(len(move.is_old) - len(move.kept) for move in moves)
-        if change:
-            raise ValueError(f"swaps that change the budget by {change:+d}")
-    except ValueError as error:
-        raise ValueError(f"{type(rule).__name__}.select returned {error}") from None
-    return moves
+    source, change = f"{type(rule).__name__}.select", 0
+    if isinstance(swaps, Sized) and len(swaps) != len(pool):
+        raise ValueError(f"{source} returned {len(swaps)} swaps for {len(pool)} weights")
+    swaps = iter(swaps)
+    for name, w in pool:
+        move = _move(source, name, w, next(swaps))
+        change += move.count - len(w.delta)
+        yield move
+    if change:
+        raise ValueError(f"{source} returned swaps that change the budget by {change:+d}")
 
 
-def nominations(rule: Selection, step: int, pool: Sequence[Tracked]) -> list[np.ndarray]:
+def nominations(rule: Selection, step: int, pool: Sequence[Streamed]) -> list[Gaps]:
     """What the rule nominates in each weight, checked."""
-    chosen = rule.nominate(step, pool)
-    try:
-        return [
-            _indices(positions, weight.shape[0] * weight.shape[1], f"positions in {weight.name}")
-            for weight, positions in zip(pool, [] if chosen is None else chosen)
-        ]
-    except ValueError as error:
-        raise ValueError(f"{type(rule).__name__}.nominate returned {error}") from None
+
+    def checked(weight: Streamed, positions: object) -> Gaps:
+        if isinstance(positions, Gaps):
+            return positions
+        size = weight.shape[0] * weight.shape[1]
+        what = f"{type(rule).__name__}.nominate returned positions in {weight.name}"
+        return Gaps.of(np.unique(_indices(positions, size, what).astype(position_dtype(size))))
+
+    chosen = rule.nominate(step, pool)  # type: ignore[arg-type]
+    return list(map(checked, pool, [] if chosen is None else chosen))
 
 
-def _move(weight: Tracked, swap: Swap) -> Move:
-    drop = _indices(swap.drop, len(weight.positions), f"entries to drop from {weight.name}")
-    size = weight.shape[0] * weight.shape[1]
-    grow = _indices(swap.grow, size, f"positions to grow in {weight.name}")
-    kept = np.ones(len(weight.positions), bool)
-    kept[drop] = False
-    staying = weight.positions[kept]
-    if len(staying) + len(drop) != len(kept):
-        raise ValueError(f"the same entry of {weight.name} twice")
+def _move(source: str, name: str, w: Matrix, swap: Swap) -> Move:
+    drop = _indices(swap.drop, len(w.delta), f"{source} returned entries to drop from {name}")
+    grow = _indices(swap.grow, w.size, f"{source} returned positions to grow in {name}")
+    kept = np.ones(len(w.delta), bool)
+    for span in spans(0, len(drop), PART):
+        kept[drop[span]] = False
+    if np.count_nonzero(kept) + len(drop) != len(kept):
+        raise ValueError(f"{source} returned the same entry of {name} twice")
+    if len(drop) == len(kept) and not len(grow):
+        raise ValueError(f"{source} returned a swap that leaves {name} without any entry")
 
     order = slice(None) if (grow[1:] > grow[:-1]).all() else np.argsort(grow)
-    grow = grow[order].astype(staying.dtype, copy=False)
-    places = np.searchsorted(staying, grow)
-    places += np.arange(len(grow), dtype=np.int32)
-    is_old = np.ones(len(staying) + len(grow), bool)
-    is_old[places] = False
-    positions = np.empty(len(is_old), staying.dtype)
-    positions[is_old], positions[~is_old] = staying, grow
-    if not len(positions):
-        raise ValueError(f"a swap that leaves {weight.name} without any entry")
-    if (positions[1:] == positions[:-1]).any():
-        raise ValueError(f"a position of {weight.name} that is already tracked, or is given twice")
-
-    if swap.delta is None:
-        return Move(positions, kept, is_old, 0.0)
-    delta = np.asarray(swap.delta, np.float32)
-    if delta.shape != grow.shape or not np.isfinite(delta).all():
-        raise ValueError(f"first deltas for {weight.name} that are not one finite value each")
-    return Move(positions, kept, is_old, delta[order])
+    delta: np.ndarray | float = 0.0
+    if swap.delta is not None:
+        given = np.asarray(swap.delta, np.float32)
+        if given.shape != grow.shape or not np.isfinite(given).all():
+            raise ValueError(
+                f"{source} returned first deltas for {name} that are not one finite value each"
+            )
+        delta = given[order]
+    grow = grow[order]
+    try:
+        if (grow[1:] == grow[:-1]).any():
+            raise ValueError("given twice")
+        return Move(w, kept, grow, delta)
+    except ValueError as error:
+        raise ValueError(f"{source} returned a position of {name} that is {error}") from None
 
 
-def _indices(values: Any, limit: int, what: str) -> np.ndarray:
+def _indices(values: object, limit: int, what: str) -> np.ndarray:
     array = np.asarray(values)
     if not array.size:
         return np.empty(0, np.int64)

@@ -1,14 +1,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from ..kernels import TILE
-from .rule import Selection, Swap, Tracked, check_steps
+from ..kernels import TILE, position_dtype
+from . import ranking
+from .ranking import Ranking
+from .rule import Selection, Streamed, Swap, Tracked, check_steps
 from .topk import TopK, positions_in
 
 _EXPECTED = 400  # how many of a sample should be among the best
@@ -52,22 +54,28 @@ class Regrow(Selection):
     def is_due(self, step: int) -> bool:
         return step % self.interval == 0 and self.share_at(step) > 0
 
-    def select(self, step: int, pool: Sequence[Tracked]) -> list[Swap]:
-        total = sum(len(weight.positions) for weight in pool)
-        count = min(math.ceil(self.share_at(step) * total), total - len(pool))
-        growing = self.growing(pool, count)
-        dropping = TopK(len(growing))
-        for owner, weight in enumerate(pool):
-            worth = self.worth(weight)
-            worth[worth.argmax()] = np.inf
-            dropping.offer_entries(owner, worth)
-        dropping.trim(len(growing))
-        growing.trim(len(dropping))
-        return [Swap(dropping.column(owner), growing.column(owner)) for owner in range(len(pool))]
+    def select(self, step: int, pool: Sequence[Streamed]) -> list[Swap]:
+        return list(self.swaps(step, pool))
 
-    def growing(self, pool: Sequence[Tracked], count: int) -> TopK:
-        """The best `count` untracked positions."""
-        return largest_gradients(pool, count)
+    def swaps(self, step: int, pool: Sequence[Streamed]) -> Iterator[Swap]:
+        """`select`, one weight at a time. After its swap, a weight's nominees are not read."""
+        total = sum(weight.count for weight in pool)
+        count = min(math.ceil(self.share_at(step) * total), total - len(pool))
+        count, growing = self.growing(pool, count)
+        for masks in self.least_useful(pool).pick(count):
+            yield Swap(ranking.indices(masks), next(growing))
+
+    def growing(self, pool: Sequence[Streamed], count: int) -> tuple[int, Iterator[np.ndarray]]:
+        """The best untracked positions, up to `count`: how many, and those of each weight."""
+        best = largest_gradients(pool, count)
+        dtypes = (position_dtype(math.prod(weight.shape)) for weight in pool)
+        return len(best), (best.positions(n).to_numpy(dtype) for n, dtype in enumerate(dtypes))
+
+    def least_useful(self, pool: Sequence[Streamed]) -> Ranking:
+        return Ranking.lowest([partial(self._worths, weight) for weight in pool])
+
+    def _worths(self, weight: Streamed) -> Iterator[np.ndarray]:
+        return map(self.worth, weight.parts())
 
     def worth(self, weight: Tracked) -> np.ndarray:
         """What dropping each entry would cost. An idle one, never yet updated, costs nothing."""
@@ -75,45 +83,48 @@ class Regrow(Selection):
             return table_worth(weight.learned, weight.positions // weight.shape[1])
         # A young entry has had less time to grow.
         worth = np.abs(weight.learned)
-        worth *= np.power(np.maximum(weight.age, 1), -0.3, dtype=np.float32)
+        worth *= _by_age().take(weight.age)
         return worth
 
 
-def largest_gradients(pool: Sequence[Tracked], count: int) -> TopK:
+@cache
+def _by_age() -> np.ndarray:
+    return np.power(np.arange(2**16, dtype=np.uint16).clip(1), -0.3, dtype=np.float32)
+
+
+def largest_gradients(pool: Sequence[Streamed], count: int, is_coarse: bool = False) -> TopK:
     floor = _likely_floor(pool, count)
     if floor is not None:
-        best = TopK(count, floor)
+        best = TopK(count, floor, is_coarse)
         for owner, weight in enumerate(pool):
             for positions, sizes in weight.search.peaks(floor):  # type: ignore[union-attr]
-                best.offer(owner, sizes, lambda hits: [positions[hits]])  # noqa: B023
+                best.offer(owner, sizes, positions.take)
         best.trim(count)
         if len(best) == count or not floor:
             return best
-    best = TopK(count, floor=0)
+    best = TopK(count, 0, is_coarse)
     for owner, weight in enumerate(pool):
         for rows, tile in weight.tiles():
-            best.offer(owner, np.abs(tile, out=tile).reshape(-1), partial(_columns, weight, rows))
+            best.offer(owner, tile.reshape(-1), partial(positions_in, weight, rows))
     best.trim(count)
     return best
 
 
-def _likely_floor(pool: Sequence[Tracked], count: int) -> float | None:
+def _likely_floor(pool: Sequence[Streamed], count: int) -> float | None:
     """A size that a sample says a little more than `count` untracked positions pass."""
     searches = [weight.search for weight in pool if weight.search is not None]
     if len(searches) < len(pool) or not count > 2 * _EXPECTED:
         return None
     extents = [weight.shape[0] * weight.shape[1] for weight in pool]
-    share = min(_EXPECTED / count, max(count, TILE) / sum(extents), _MOST_PROBED)
+    # A larger sample leaves a smaller surplus, which counts once that is large.
+    expected = max(_EXPECTED, count / 500)
+    share = min(expected / count, max(count, TILE) / sum(extents), _MOST_PROBED)
     if share * count < _EXPECTED / 20:
         return None
     counts = [round(share * extent) for extent in extents]
     sizes = np.concatenate([search.probe(n) for search, n in zip(searches, counts)])
     rank = int(share * count + 5 * math.sqrt(share * count))
     return float(0.999 * np.partition(sizes, -rank)[-rank]) if rank < len(sizes) else 0.0
-
-
-def _columns(weight: Tracked, rows: np.ndarray, hits: np.ndarray) -> list[np.ndarray]:
-    return [positions_in(weight, rows, hits)]
 
 
 def table_worth(delta: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -29,6 +29,33 @@ class Search(Protocol):
         """Streams untracked positions with their sizes, in order: at least those above `floor`."""
 
 
+class Streamed(Protocol):
+    """What the package's own rules ask of a weight. `Tracked` has it all.
+
+    The trainer gives them a view that builds nothing of the budget's size.
+    """
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def is_table(self) -> bool: ...
+    @property
+    def search(self) -> Search | None: ...
+    @property
+    def tiles(self) -> Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]: ...
+    @property
+    def count(self) -> int:
+        """Of its entries."""
+
+    def parts(self) -> Iterator[Tracked]:
+        """Streams its entries. A table's parts hold whole rows."""
+
+    def nominee_parts(self) -> Iterator[Nominees]:
+        """Streams its nominees. Those whose `squares` are not finite cannot grow."""
+
+
 @dataclass(frozen=True)
 class Tracked:
     """A weight as a rule sees it, just after the step's update. The arrays are read-only."""
@@ -55,6 +82,17 @@ class Tracked:
     mean_square: np.ndarray | None = None
     """Under a Recipe, a running mean of each entry's squared gradient."""
     search: Search | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.positions)
+
+    def parts(self) -> Iterator[Tracked]:
+        yield self
+
+    def nominee_parts(self) -> Iterator[Nominees]:
+        if self.nominees is not None:
+            yield self.nominees
 
 
 class Swap(NamedTuple):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from ..core.gaps import Gaps
+from .ranking import Ranking
 from .regrow import Regrow, largest_gradients
-from .rule import Tracked
-from .topk import TopK
+from .rule import Streamed, Tracked
 
 _STEPS = [5]
 
@@ -37,23 +39,18 @@ class Scout(Regrow):
     def is_due(self, step: int) -> bool:
         return next_step(step - 1) == step and self.share_at(step) > 0
 
-    def nominate(self, step: int, pool: Sequence[Tracked]) -> list[np.ndarray] | None:
+    def nominate(self, step: int, pool: Sequence[Streamed]) -> list[Gaps] | None:  # type: ignore[override]
         # A table's tiles are sums over the interval already.
         if pool[0].is_table or not self.is_due(next_step(step)):
             return None
-        best = largest_gradients(pool, 2 * sum(len(weight.positions) for weight in pool))
-        return [best.column(owner) for owner in range(len(pool))]
+        best = largest_gradients(pool, 2 * sum(weight.count for weight in pool), is_coarse=True)
+        return [best.positions(owner) for owner in range(len(pool))]
 
-    def growing(self, pool: Sequence[Tracked], count: int) -> TopK:
+    def growing(self, pool: Sequence[Streamed], count: int) -> tuple[int, Iterator[np.ndarray]]:
         if pool[0].is_table:
-            return largest_gradients(pool, count)
-        best = TopK(count, floor=0)
-        for owner, watched in enumerate(weight.nominees for weight in pool):
-            if watched is not None:
-                steadiness = abs(watched.sums) / np.sqrt(watched.squares + np.float32(1e-37))
-                best.offer(owner, steadiness, lambda hits: [watched.positions[hits]])  # noqa: B023
-        best.trim(count)
-        return best
+            return super().growing(pool, count)
+        steadiest = Ranking.highest([partial(_steadiness, weight) for weight in pool])
+        return min(count, steadiest.eligible), map(_picked, pool, steadiest.pick(count))
 
     def worth(self, weight: Tracked) -> np.ndarray:
         """A delta counts for more where the loss is steep, so layers of any scale compare."""
@@ -61,3 +58,15 @@ class Scout(Regrow):
             return super().worth(weight)
         worth = np.abs(weight.learned) * np.sqrt(np.sqrt(weight.mean_square))
         return worth / np.sqrt(np.maximum(weight.age, 1), dtype=np.float32)
+
+
+def _steadiness(weight: Streamed) -> Iterator[np.ndarray]:
+    for part in weight.nominee_parts():
+        with np.errstate(invalid="ignore"):  # a sum that has overflowed gives NaN, and is left out
+            scores = abs(part.sums) / np.sqrt(part.squares + np.float32(1e-37))
+        yield scores
+
+
+def _picked(weight: Streamed, masks: Iterator[np.ndarray]) -> np.ndarray:
+    found = [part.positions.compress(mask) for mask, part in zip(masks, weight.nominee_parts())]
+    return np.concatenate(found or [np.empty(0, np.int64)])

@@ -160,8 +160,7 @@ class _Replay:
         if param.grad_req == "null" or parameter.pending(param):
             return []
         if isinstance(param, SeededWeight):
-            owners = filter(None, [param.slice, param.slice.watched])
-            return [Place(owner.variables(), owner.replica(self._ctx)) for owner in owners]
+            return [Place(param.slice.variables(), param.slice.replica(self._ctx))]
         if parameter.is_sparse(param) or parameter.has_sparse_gradient(param):
             raise ValueError(f"{param.name} is sparse, so {self._block.name} cannot be recomputed")
         return [Place(*parameter.place(param, self._ctx))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,11 @@ import numpy as np
 
 from mxnet.optimizer import Optimizer
 
-from ..core import edits
 from ..weight import SeededWeight
 from ..weight.softening import share_left
 from . import headroom, optimizers
 from . import recipe as formulas
-from .arena import Arena, Member
+from .entries import Entries, learning
 from .recipe import Recipe
 
 
@@ -75,39 +74,41 @@ class Adaptation:
         finally:
             optimizer.param_dict = params
 
-    def gain(self, optimizer: Optimizer, step: int, member: Member) -> float:
+    def gain(self, optimizer: Optimizer, step: int, entries: Entries) -> float:
         """Adam and its kin step by about the rate, so one factor serves a whole weight."""
         if optimizers.follows_gradient(optimizer) or not optimizers.can_be_boosted(optimizer):
             return 1.0
-        return float(self._boost(step, member, self.peak_rate))
+        return float(self._boost(step, entries, self.peak_rate))
 
     def gradient_boost(
-        self, optimizer: Optimizer, step: int, arena: Arena, member: Member
+        self, optimizer: Optimizer, step: int, entries: Entries, span: slice
     ) -> np.ndarray | None:
         """Under SGD each entry has its own stride. Scaling the gradient leaves `wd` as it is."""
-        if member.positions is None or not optimizers.follows_gradient(optimizer):
+        if entries.positions is None or not optimizers.follows_gradient(optimizer):
             return None
-        stride = np.sqrt(arena.mean_square(member, pending=1))
+        stride = np.sqrt(entries.mean_square(span, pending=1))
         stride *= self.peak_rate / max(1 - getattr(optimizer, "momentum", 0), 1e-3)
-        return np.asarray(self._boost(step, member, stride))
+        return np.asarray(self._boost(step, entries, stride))
 
-    def _boost(self, step: int, member: Member, stride: float | np.ndarray) -> float | np.ndarray:
-        w = member.weight.slice.matrix
+    def _boost(self, step: int, entries: Entries, stride: float | np.ndarray) -> float | np.ndarray:
+        w = entries.weight.slice.matrix
         return formulas.boost(
             self.recipe, step, stride, len(w.delta), w.rows, w.size, bool(w.base.tensor)
         )
 
-    def after_step(self, step: int, arena: Arena, weights: Sequence[SeededWeight]) -> None:
+    def after_step(
+        self, step: int, tables: Mapping[SeededWeight, Entries], weights: Sequence[SeededWeight]
+    ) -> None:
         """Bring the trainer's weights to where the schedules are now, whatever they last held."""
         if self.recipe.total_steps is None:
             return
         weights = [weight for weight in weights if weight.is_ready]
-        learning = arena.learning()
+        unfrozen = learning(tables)
         headroom.settle_loads(self.recipe, step, weights)
         before, share = (formulas.base_gain(self.recipe, t) for t in (step - 1, step))
-        for weight in learning if share < 1 else []:
+        for weight in unfrozen if share < 1 else []:
             self._soften(weight, before, share)
-        headroom.adjust(self.recipe, step, arena, weights, learning)
+        headroom.adjust(self.recipe, step, tables, weights, unfrozen)
 
     def _soften(self, weight: SeededWeight, before: float, share: float) -> None:
         """Leave at most this share of the seeded values. They never grow back."""
@@ -124,4 +125,4 @@ class Adaptation:
         # Softening and fading compute the same share with different rounding: take this run's.
         left = next((own for own in (before, share) if math.isclose(left, own)), left)
         if share < left:
-            weight.slice.assign(edits.with_scaled_base(w, share / left))
+            weight.slice.rescale_base(share / left)

@@ -27,6 +27,11 @@ class Calls:
         if len(batch) >= self._optimizer.aggregate_num:
             self._send(values.dtype)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every update so far has been sent."""
+        return not self._waiting
+
     def flush(self) -> None:
         for dtype in list(self._waiting):
             self._send(dtype)

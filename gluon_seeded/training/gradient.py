@@ -12,6 +12,7 @@ from ..core import Matrix
 from ..core.sources import Source
 from ..kernels import TILE, spans
 from ..kernels.generator import scatter
+from ..selection.moves import Move
 from .workers import Cluster
 
 
@@ -19,7 +20,7 @@ from .workers import Cluster
 class Gradient:
     """`scale` times the sum of `sources`, over all workers, clipped, plus that of `earlier` steps.
 
-    It is zero at the positions that `w` has.
+    It is zero at the positions that `w` has, or will have after `move`.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Gradient:
     """The optimizer's `clip_gradient`, or 0."""
     cluster: Cluster | None
     earlier: Source | None = None
+    move: Move | None = None
 
     def tiles(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """As `Tracked.tiles` describes them."""
@@ -37,7 +39,7 @@ class Gradient:
             self._finish(tile)
             if self.earlier is not None:
                 self.earlier.add_to(self.w, rows, tile)
-            tile.reshape(-1)[self.w.entries_in_rows(rows)[1]] = 0
+            self._clear_tracked(rows, tile)
             yield rows, tile
 
     @property
@@ -49,22 +51,33 @@ class Gradient:
     def probe(self, count: int) -> np.ndarray:
         """Its sizes at so many scattered positions."""
         values, positions = np.zeros(count, np.float32), scatter(0, count, self.w.size)
-        probes = self.w._replace(positions=positions, delta=values.copy())
+        probes = self.w.untouched(positions)
         for source in self.sources:
             source.sample(probes, values)
-        values[self.w.tracks(positions)] = 0
+        tracked = np.flatnonzero(self.w.tracks(positions))
+        if self.move is not None:
+            tracked = tracked[self.move.keeps(self.w.entries_before(positions[tracked]))]
+            values[self.w.untouched(self.move.grow).tracks(positions)] = 0
+        values[tracked] = 0
         return np.abs(self._finish(values))
 
     def peaks(self, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions and sizes of all that is above `floor`, and of a little more, in order."""
         w = self.w
         # Memory that is in proportion to the entries allows larger tiles, and so fewer calls.
-        for rows, tile in self._raw(min(max(2 * TILE, len(w.delta) // 2), 16 * TILE)):
+        for rows, tile in self._raw(min(max(TILE, len(w.delta) // 8), 16 * TILE)):
+            self._clear_tracked(rows, tile)
             flat = tile.reshape(-1)
-            flat[w.entries_in_rows(rows)[1]] = 0
             hits = kernels.peaks(flat, 0.999 * floor / self.scale)
             positions = hits.astype(w.position_dtype) + w.position_dtype(rows[0] * w.cols)
             yield positions, np.abs(self._finish(flat.take(hits)))
+
+    def _clear_tracked(self, rows: np.ndarray, tile: np.ndarray) -> None:
+        flat, (entries, places) = tile.reshape(-1), self.w.entries_in_rows(rows)
+        if self.move is not None:
+            places = places.compress(self.move.keeps(entries))
+            flat[self.w.untouched(self.move.grow).entries_in_rows(rows)[1]] = 0
+        flat[places] = 0
 
     def _raw(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         w, sources = self.w, self.sources

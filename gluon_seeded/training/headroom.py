@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ..core import MAX_ARRAY, edits
+from ..selection.moves import Move
 from ..selection.scout import Scout
 from ..selection.start import split_budget
 from ..weight import SeededWeight, allowance
 from ..weight.softening import share_left
 from . import recipe as formulas
-from .arena import Arena
+from .entries import Entries
 from .recipe import Recipe
-from .reselect import describe
+from .view import View
 
 
 def settle_loads(recipe: Recipe, step: int, weights: Sequence[SeededWeight]) -> None:
@@ -39,11 +42,11 @@ def settle_loads(recipe: Recipe, step: int, weights: Sequence[SeededWeight]) -> 
 def adjust(
     recipe: Recipe,
     step: int,
-    arena: Arena,
+    tables: Mapping[SeededWeight, Entries],
     weights: Sequence[SeededWeight],
     learning: Sequence[SeededWeight],
 ) -> None:
-    """Add or drop entries, which outdates the arena. A frozen weight keeps what it has."""
+    """Add or drop entries. A frozen weight keeps what it has."""
     share = formulas.surplus(recipe, step) if recipe.headroom > 1 else 0
     if not share and not any(weight.allowance.surplus for weight in learning):
         return
@@ -54,7 +57,7 @@ def adjust(
         sizes = tuple((weight.shape, weight.allowance.budget) for weight in pool)
         wanted = [int(most * share) for most in _most(recipe.headroom, sizes)]
         if change := sum(wanted) - sum(weight.allowance.surplus for weight in pool):
-            wanted[0] += _resize(pool, change, arena) - change
+            wanted[0] += _resize([tables[weight] for weight in pool], change) - change
         for weight, surplus in zip(pool, wanted):
             if surplus != weight.allowance.surplus:
                 weight.allowance = weight.allowance._replace(surplus=surplus)
@@ -68,17 +71,19 @@ def _most(headroom: float, sizes: tuple[tuple[tuple[int, ...], int], ...]) -> li
     return [count - own for count, own in zip(split_budget(total, shapes, budgets), budgets)]
 
 
-def _resize(pool: Sequence[SeededWeight], change: int, arena: Arena) -> int:
+def _resize(pool: Sequence[Entries], change: int) -> int:
     """Add so many entries, or drop the least useful. Returns the change that was possible."""
-    matrices = [weight.slice.matrix for weight in pool]
-    held = [len(w.delta) for w in matrices]
+    slices = [entries.weight.slice for entries in pool]
+    held = list(map(len, slices))
     if change > 0:
-        total = min(sum(held) + change, sum(w.size for w in matrices), MAX_ARRAY)
-        counts = split_budget(total, [w.shape for w in matrices], held)
-        matrices = list(map(edits.grown, matrices, counts))
+        total = min(sum(held) + change, sum(own.matrix.size for own in slices), MAX_ARRAY)
+        counts = split_budget(total, [own.matrix.shape for own in slices], held)
+        for entries, own, count in zip(pool, slices, counts):
+            grow = edits.new_positions(own.matrix, count)
+            entries.move(Move(own.matrix, np.ones(len(own), bool), grow), may_fill=True)
     else:
-        worths = [Scout().worth(describe(arena, arena.members[weight])) for weight in pool]
-        matrices = edits.without_least(matrices, worths, -change)
-    for weight, w in zip(pool, matrices):
-        weight.slice.assign(w)
-    return sum(len(w.delta) for w in matrices) - sum(held)
+        # Equal ones, as before any training, go evenly from all rows and weights.
+        picks = Scout().least_useful(list(map(View, pool))).pick(-change, evenly=True)
+        for entries, own, masks in zip(pool, slices, picks):
+            entries.move(Move(own.matrix, ~np.concatenate(list(masks)), np.empty(0, np.int64)))
+    return sum(map(len, slices)) - sum(held)

@@ -13,7 +13,7 @@ _PATIENCE = 1000  # the steps for which new rows may wait for a selection
 
 
 def give_entries(rule: Selection, step: int, learning: Iterable[SeededWeight]) -> None:
-    """Move the least useful entries of the old rows there, which outdates the arena."""
+    """Move the least useful entries of the old rows there."""
     for table in (weight for weight in learning if weight.pool == "rows" and weight.slice.movable):
         w, first = table.slice.matrix, table.allowance.first_new_row
         if first is not None:

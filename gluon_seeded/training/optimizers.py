@@ -36,8 +36,19 @@ def check_supported(optimizer: opt.Optimizer) -> None:
 
 
 def is_plain(optimizer: opt.Optimizer) -> bool:
-    """Whether one array can hold several weights. Nadam, for one, anneals at every call."""
-    return type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
+    """Whether weights may be cut up or joined for its calls. Nadam, for one, anneals at each."""
+    is_stock = type(optimizer) in (opt.SGD, opt.NAG, opt.Adam, opt.RMSProp, opt.Signum)
+    return is_stock and vars(optimizer).keys().isdisjoint(_UPDATES)
+
+
+def bears_rounding(optimizer: opt.Optimizer) -> bool:
+    """Whether its state may be bfloat16. Centered RMSProp takes the root of a small difference."""
+    return starts_at_zero(optimizer) and not getattr(optimizer, "centered", False)
+
+
+def has_mean_square(optimizer: opt.Optimizer) -> bool:
+    """Whether its second state is a running mean of the squared gradient. `wd` would be in it."""
+    return is_stock_adam(optimizer) and not optimizer.wd
 
 
 def starts_at_zero(optimizer: opt.Optimizer) -> bool:
@@ -122,9 +133,10 @@ def first_state(optimizer: opt.Optimizer, index: int, values: nd.NDArray) -> Any
 
 
 class Step(NamedTuple):
-    """What the optimizer has just done to one weight."""
+    """What the optimizer has just done to some entries of one weight: all, unless it is plain."""
 
     weight: Slice
+    start: int
     updated: np.ndarray
     """Its new values at the tracked positions."""
     ages: np.ndarray
@@ -146,15 +158,15 @@ def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
         # Adamax divides 0 by 0 for an entry that has never had a gradient, as many new ones have.
         lost &= step.weight.gradient() == 0
         step.updated[lost] = kernels.tracked_values(w)[lost]
-    gains = _age_gains(optimizer, step.updates, step.gain)
-    kernels.commit(w, step.updated, step.ages, gains, keep)
+    gains = age_gains(optimizer, step.updates, step.gain)
+    kernels.commit(w, step.updated, step.ages, gains, keep, step.start)
     if isinstance(optimizer, opt.FTML) and (len(gains) > 1 or step.gain != 1 or keep < 1):
         # Its state implies a value, -z / d, and would pull the weight back to the uncorrected one.
         d, _, z = step.state
         z[:] = -d * kernels.tracked_values(w)
 
 
-def _age_gains(optimizer: opt.Optimizer, updates: int, gain: float) -> np.ndarray:
+def age_gains(optimizer: opt.Optimizer, updates: int, gain: float) -> np.ndarray:
     """By an entry's age, `gain` times the factor that gives its step its own bias correction."""
     if isinstance(optimizer, (opt.Adam, opt.FTML)):
         table = _corrections(optimizer.beta1, optimizer.beta2)

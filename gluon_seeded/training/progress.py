@@ -13,6 +13,7 @@ import numpy as np
 from mxnet import gluon
 
 from ..core import Matrix
+from ..core.columns import Column
 from ..files.container import Arrays
 from ..files.errors import require
 from ..weight import SeededWeight, allowance
@@ -20,7 +21,7 @@ from ..weight.allowance import Allowance
 from ..weight.softening import share_left
 from . import candidates
 from . import recipe as formulas
-from .arena import History
+from .entries import History
 from .slots import SeededSlot, Slot
 from .state import State
 
@@ -28,18 +29,19 @@ Item = dict[str, Any]
 """A parameter's object in a file's header."""
 
 
-def describe(state: State, slot: SeededSlot, history: History | None, stored: Arrays) -> Item:
+def describe(state: State, slot: SeededSlot, stored: Arrays) -> Item:
     """A seeded weight's own keys. Its arrays are added to `stored`."""
     weight, item = slot.param, Item()
-    if history is not None:
+    if weight in state.tables:
+        history = state.tables[weight].history()
         item["positions"] = _fingerprint(history.positions)
         item["ages"] = stored.add(history.ages)
-        item["state"] = [stored.add(leaf) for leaf in history.state]
-        item["decayed"] = None if history.decayed is None else stored.add(history.decayed)
+        item["state"] = [stored.add(leaf.values) for leaf in history.state]
+        item["decayed"] = None if history.decayed is None else stored.add(history.decayed.values)
         if history.squares is not None:
-            item["squares"] = stored.add(history.squares)
+            item["squares"] = stored.add(history.squares.values)
         if slot.index in state.candidates:
-            item["evidence"] = list(map(stored.add, state.candidates[slot.index].arrays()))
+            item.update(state.candidates[slot.index].describe(stored.add))
     if weight.is_ready and (state.adaptation or weight.allowance.first_new_row is not None):
         item["allowance"], item["full_scale"] = weight.allowance._asdict(), weight.full_scale
         if weight.allowance.surplus > 0 and weight.allowance.is_certain:
@@ -79,9 +81,8 @@ class Progress:
                 require(is_given or slot.is_ready, f"load {slot.name}'s values first")
                 w = values if isinstance(values, Matrix) else weight.slice.matrix
                 progress.histories[weight] = _history(slot.name, item, stored, w)
-                if "evidence" in item and with_candidates:
-                    parts = list(map(stored.get, item["evidence"]))
-                    progress.gathered[slot.index] = candidates.restored(w, parts)
+                if with_candidates and (held := candidates.restored(w, item, stored.get)):
+                    progress.gathered[slot.index] = held
             if "allowance" in item:
                 progress.notes[weight] = _notes(slot, item)
             if "loan" in item:
@@ -103,8 +104,14 @@ class Progress:
                 weight.allowance, weight.full_scale = own, full_scale
         if self.loans is not None:
             _infer_notes(state, self.loans)
+        state.tables.clear()
         state.attach()
-        state.build_arena(self.histories)
+        state.add_tables(self.histories)
+        for entries in (e for e in state.tables.values() if e.index in self.gathered):
+            self.gathered[entries.index] = self.gathered[entries.index].conformed(
+                entries.statistics
+            )
+        state.announce()
 
 
 def _infer_notes(state: State, loans: Mapping[SeededWeight, int]) -> None:
@@ -146,20 +153,22 @@ def _fingerprint(positions: np.ndarray | None) -> int | None:
 
 
 def _history(name: str, item: Item, stored: Arrays, w: Matrix) -> History:
-    state = [stored.get(number) for number in item["state"]]
+    state = [Column.of(stored.get(number)) for number in item["state"]]
     if not item["seeded"]:  # it was an ordinary Parameter then
         require(w.positions is None, f"load {name}'s values first")
         ages = np.full(w.size, min(item["updates"] or 0, 2**16 - 1), np.uint16)
-        return History(None, ages, [leaf.reshape(-1) for leaf in state], None)
+        return History(None, ages, [Column.of(leaf.values.reshape(-1)) for leaf in state])
     ages = stored.get(item["ages"])
     require(
         item["positions"] == _fingerprint(w.positions) and ages.shape == w.delta.shape,
         f"it was saved when {name} tracked other positions; load the parameters that were "
         "saved with it first",
     )
-    decayed = None if item["decayed"] is None else stored.get(item["decayed"])
     require(ages.dtype == np.uint16, f"the ages of {name} are invalid")
-    require(decayed is None or decayed.shape == ages.shape, f"the decay of {name} is invalid")
-    squares = stored.get(item["squares"]) if "squares" in item else None
-    require(squares is None or squares.shape == ages.shape, f"the gradients of {name} are invalid")
-    return History(w.positions, ages, state, decayed, squares)
+    records = {}
+    for key in (key for key in ("decayed", "squares") if item.get(key) is not None):
+        values = stored.get(item[key])
+        is_sound = values.shape == ages.shape and values.dtype in (np.float32, np.uint16)
+        require(is_sound, f"the '{key}' of {name} are invalid")
+        records[key] = Column.of(values)
+    return History(w.positions, ages, state, **records)

@@ -1,54 +1,52 @@
-"""A reselection: show each pool to the rule, check its answer, and move the arena."""
+"""A reselection: show each pool to the rule, check its answer, and move the entries."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mxnet.optimizer import Optimizer
 
-from .. import kernels
+from .._mx import memory
 from .._mx import trainer as private
+from ..core.gaps import Gaps
 from ..core.sources import Source
-from ..selection import Selection, Tracked, moves
+from ..kernels import TILE
+from ..selection import Regrow, Selection, moves
+from ..selection.moves import Move
+from ..selection.rule import Nominees
+from ..selection.scout import Scout
+from ..tape import buffers
 from ..weight import SeededWeight
-from .arena import Arena, Member
-from .candidates import Candidates, SeenRows, Watch
+from .candidates import Candidates
+from .entries import Entries
 from .gradient import Gradient
+from .nominees import Nominated
+from .seen_rows import SeenRows
+from .view import View, read_only
 from .workers import Cluster
 
 
-def pools(members: Sequence[Member], per_layer: bool) -> list[list[Member]]:
+def pools(members: Sequence[Entries], per_layer: bool) -> list[list[Entries]]:
     """The groups within which budget moves."""
-    groups: dict[object, list[Member]] = {}
-    for member in members:
-        alone = per_layer or member.weight.pool != "shared"
-        groups.setdefault(member if alone else None, []).append(member)
+    groups: dict[object, list[Entries]] = {}
+    for entries in members:
+        alone = per_layer or entries.weight.pool != "shared"
+        groups.setdefault(entries if alone else None, []).append(entries)
     return list(groups.values())
 
 
-def describe(arena: Arena, member: Member) -> Tracked:
-    """A weight as a rule sees it, apart from what belongs to one step: a rate and a gradient."""
-    weight, history = member.weight, arena.history(member)
-    w = weight.slice.matrix
-    learned = w.delta
-    if history.decayed is not None:
-        # Decay alone drives a delta towards minus the seeded value. That is not importance.
-        seeded = kernels.tracked_values(w._replace(delta=np.zeros_like(w.delta)))
-        learned = w.delta + seeded * history.decayed
-    return Tracked(
-        weight.name,
-        (w.rows, w.cols),
-        _read_only(w.indices if w.positions is None else w.positions),
-        _read_only(learned),
-        _read_only(history.ages),
-        learning_rate=0.0,
-        is_table=weight.pool == "rows",
-        tiles=lambda: iter(()),
-        mean_square=None if history.squares is None else arena.mean_square(member),
-    )
+@dataclass
+class _Plan:
+    """What is to happen to one weight."""
+
+    entries: Entries
+    move: Move
+    arrivals: Nominated | None
+    """The newcomers, with what was seen of them as nominees."""
+    nominees: Gaps | None = None
 
 
 class Reselection:
@@ -57,89 +55,121 @@ class Reselection:
     def __init__(
         self,
         rule: Selection,
-        arena: Arena,
         candidates: dict[int, Candidates],
         optimizer: Optimizer,
         cluster: Cluster | None,
         scale: float,
+        step: int,
     ) -> None:
-        self._rule, self._arena, self._candidates = rule, arena, candidates
+        self._rule, self._candidates, self._step = rule, candidates, step
         self._optimizer, self._cluster, self._scale = optimizer, cluster, scale
 
-    def gather(self, members: Sequence[Member], selecting: bool) -> None:
+    def gather(self, members: Sequence[Entries], selecting: bool) -> None:
         """Add this step's gradient to the sums that the next selection will see."""
-        for member in members:
-            weight, held = member.weight, self._candidates.get(member.index)
-            if isinstance(held, Watch):
-                held.add_step(weight.slice, self._optimizer.rescale_grad, self._cluster)
+        for entries in members:
+            weight, held = entries.weight, self._candidates.get(entries.index)
+            if isinstance(held, Nominated):
+                key = entries.key(self._step, "nominees")
+                held.add_step(weight.slice, self._optimizer.rescale_grad, self._cluster, key)
             elif not selecting and remembers_rows(self._rule, weight):
                 w = weight.slice.matrix
-                if held is None:
-                    held = SeenRows(np.empty(0, np.int64), np.empty((0, w.cols), np.float32))
+                seen = (held or SeenRows(w.cols, entries.statistics)).conformed(entries.statistics)
+                self._candidates[entries.index] = seen
                 lookups = [s for s in weight.capture.sources() if s.rows is not None]
-                held.add_step(w, self._gradient(weight, lookups, np.empty(0, np.int64)).tiles())
-                self._candidates[member.index] = held
+                everywhere = w.untouched(np.empty(0, w.position_dtype))
+                for rows, tile in replace(self._gradient(weight, lookups), w=everywhere).tiles():
+                    seen.add(w, rows, tile, entries.key(self._step, "rows", rows[0]))
 
-    def run(self, step: int, members: Sequence[Member]) -> None:
-        """Nothing moves until every pool's swaps have been checked."""
+    def run(self, members: Sequence[Entries]) -> None:
+        """Nothing moves until every pool's swaps have been checked, and its nominees found."""
         # A rate of zero freezes a weight, and dropping an entry would change it.
-        active = [
-            m
-            for m in members
-            if m.weight.slice.movable and private.rates(self._optimizer, m.index)[0]
-        ]
-        self._arena.tidy()
-        planned, watched = {}, {}
-        nominated: dict[Member, np.ndarray] = {}
-        for pool in pools(active, self._rule.per_layer):
-            tracked = [self._tracked(member) for member in pool]
-            found = moves.plan(self._rule, tracked, self._rule.select(step, tracked))
-            for member, weight, move in zip(pool, tracked, found):
-                if not (move.kept.all() and move.is_old.all()):
-                    planned[member.weight], watched[member.weight] = move, weight.nominees
+        active = [e for e in members if e.weight.slice.movable and self._rate(e)]
+        is_large = sum(map(len, active)) > TILE
+        _shrink_process(is_large)
+        plans = [plan for pool in pools(active, self._rule.per_layer) for plan in self._plan(pool)]
+        for entries in members:
+            entries.weight.capture.clear()
+            self._forget(entries)
+        _shrink_process(is_large)
+        # Those that shrink go first, to make room for the others.
+        plans.sort(key=lambda plan: len(plan.entries) - plan.move.count)
+        while plans:
+            self._carry_out(plans.pop())
+        _shrink_process(is_large)
+
+    def _plan(self, pool: Sequence[Entries]) -> list[_Plan]:
+        rule, views = self._rule, [self._view(entries) for entries in pool]
+        # Only the package's own rules are known to read a weight by parts.
+        is_ours = type(rule) in (Regrow, Scout) and vars(rule).keys().isdisjoint(
+            ["select", "nominate"]
+        )
+        tracked = [] if is_ours else [view.whole() for view in views]
+        if isinstance(rule, Regrow) and is_ours:
+            swaps = rule.swaps(self._step, views)
+        else:
+            swaps = rule.select(self._step, tracked)  # type: ignore[assignment]
+        named, plans = [(e.weight.name, e.weight.slice.matrix) for e in pool], []
+        for move, view, (_, w) in zip(moves.plan(rule, named, swaps), views, named):
+            arrivals = None if view.nominated is None else view.nominated.among(w, move.grow)
+            plans.append(_Plan(view.entries, move, arrivals))
+            if view.nominated is not None:  # its memory is needed for the next nominees
+                self._forget(view.entries)
             # The rule nominates among the positions that will be untracked.
-            after = [
-                self._with_gradient(member, replace(weight, positions=move.positions))
-                for member, weight, move in zip(pool, tracked, found)
-            ]
-            nominated.update(zip(pool, moves.nominations(self._rule, step, after)))
-            del tracked, found, after
-        for member in members:
-            member.weight.capture.clear()
-            self._candidates.pop(member.index, None)
-        if planned:
-            self._arena.tidy()
-            self._arena.move(planned, watched)
-            planned.clear()
-            self._arena.tidy()
-        for member, positions in nominated.items():
-            if len(positions):
-                self._candidates[member.index] = Watch.start(member.weight.slice.matrix, positions)
+            view.nominated, view.gradient = (
+                None,
+                view.gradient and replace(view.gradient, move=move),
+            )
+        after = [
+            replace(
+                seen,
+                positions=read_only(plan.move.positions(w)),
+                tiles=view.tiles,
+                search=view.search,
+            )
+            for seen, plan, view, (_, w) in zip(tracked, plans, views, named)
+        ]
+        for plan, nominees in zip(plans, moves.nominations(rule, self._step, after or views)):
+            plan.nominees = nominees
+        return plans
 
-    def _tracked(self, member: Member) -> Tracked:
-        held = self._candidates.get(member.index)
-        seen = replace(
-            describe(self._arena, member),
-            learning_rate=private.rates(self._optimizer, member.index)[0],
-            nominees=held.nominees(member.weight.slice.matrix) if isinstance(held, Watch) else None,
-        )
-        return self._with_gradient(member, seen)
+    def _carry_out(self, plan: _Plan) -> None:
+        entries = plan.entries
+        entries.move(plan.move)
+        for part in (
+            [] if plan.arrivals is None else plan.arrivals.parts(entries.weight.slice.matrix)
+        ):
+            if (seen := np.isfinite(part.squares)).any():
+                arrived = Nominees(
+                    part.positions[seen], part.sums[seen], part.squares[seen], part.steps
+                )
+                entries.warm(arrived, self._step, self._rate(entries))
+        if plan.nominees is not None and plan.nominees.size:
+            self._candidates[entries.index] = Nominated.start(plan.nominees, entries.statistics)
 
-    def _with_gradient(self, member: Member, seen: Tracked) -> Tracked:
-        weight, held = member.weight, self._candidates.get(member.index)
+    def _forget(self, entries: Entries) -> None:
+        self._candidates.pop(entries.index, None)
+        entries.weight.slice.watch = None
+
+    def _rate(self, entries: Entries) -> float:
+        return private.rates(self._optimizer, entries.index)[0]
+
+    def _view(self, entries: Entries) -> View:
+        weight, held = entries.weight, self._candidates.get(entries.index)
         gradient = replace(
-            self._gradient(weight, weight.capture.sources(), seen.positions),
+            self._gradient(weight, weight.capture.sources()),
             scale=self._observed_scale(weight) if self._rule.needs_exact_scale else self._scale,
-            earlier=held.source() if isinstance(held, SeenRows) else None,
+            earlier=held if isinstance(held, SeenRows) else None,
         )
-        return replace(
-            seen, tiles=gradient.tiles, search=gradient if gradient.can_be_searched else None
-        )
+        if not isinstance(held, Nominated):
+            return View(entries, self._rate(entries), gradient)
+        held.exclude_tracked(weight.slice.matrix)
+        return View(entries, self._rate(entries), gradient, held)
 
-    def _gradient(self, weight: SeededWeight, sources: list[Source], zeros: np.ndarray) -> Gradient:
-        w = weight.slice.matrix._replace(positions=zeros, delta=np.empty(len(zeros), np.float32))
+    def _gradient(self, weight: SeededWeight, sources: list[Source]) -> Gradient:
         limit = self._optimizer.clip_gradient or 0  # a negative one means no clipping too
-        return Gradient(weight.name, w, sources, self._scale, limit, self._cluster)
+        return Gradient(
+            weight.name, weight.slice.matrix, sources, self._scale, limit, self._cluster
+        )
 
     def _observed_scale(self, weight: SeededWeight) -> float:
         """The scale, given that the user may have scaled the slice's gradient, as clipping does."""
@@ -156,7 +186,8 @@ def remembers_rows(rule: Selection, weight: SeededWeight) -> bool:
     return rule.sums_lookups and weight.pool == "rows" and weight.is_ready and weight.slice.movable
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def _shrink_process(is_worthwhile: bool) -> None:
+    """Give freed pages back, so that the next phase's temporaries do not add to the last one's."""
+    if is_worthwhile:
+        memory.release_freed()
+        buffers.release()

@@ -27,9 +27,8 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
     """The trainer's part of a file's header. Its arrays are added to `stored`."""
     parameter.refuse_if_showing((slot.param for slot in state.slots), "save a trainer")
     graph.settle()
-    if state.arena is not None and not state.arena.is_current():
-        state.build_arena(state.histories())
-    optimizer, histories = state.optimizer, state.histories()
+    state.follow()
+    optimizer = state.optimizer
     items = []
     for slot in saved_slots(state):
         item: dict[str, Any] = {
@@ -37,7 +36,7 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
             "updates": private.update_counts(optimizer).get(slot.index),
         }
         if isinstance(slot, SeededSlot):
-            item.update(progress.describe(state, slot, histories.get(slot.param), stored))
+            item.update(progress.describe(state, slot, stored))
         elif slot.index in state.ordinary:
             leaves = optimizers.leaves(state.ordinary[slot.index])
             if not all(isinstance(leaf, nd.NDArray) for leaf in leaves):
@@ -59,7 +58,9 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
 
 def version(content: dict[str, Any]) -> int:
     """The oldest format whose readers can resume the trainer in a file's header, if it has one."""
-    return 2 if "recipe" in content.get("trainer", {}) else 1
+    saved = content.get("trainer", {})
+    has_nominees = any("nominees" in item for item in saved.get("entries", []))
+    return 4 if "recipe" in saved or has_nominees else 1
 
 
 def has_headroom(saved: dict[str, Any]) -> bool:
@@ -106,7 +107,13 @@ def prepare(
     for slot, item in zip(slots, items):
         if slot.param in found.histories:
             history = found.histories[slot.param]
-            _check_state(probe, slot, history.state, history.ages.shape, np.float32)
+            require(
+                all(leaf.values.shape == history.ages.shape for leaf in history.state),
+                f"the optimizer state of {slot.name} has another length than its entries",
+            )
+            _check_state(
+                probe, slot, [leaf.read(slice(1)) for leaf in history.state], (1,), np.float32
+            )
         elif "state" in item:
             values = incoming.get(slot.param)
             is_given = isinstance(values, np.ndarray)
@@ -139,7 +146,7 @@ def _settings(state: State) -> dict[str, Any]:
     rule = attributes.plain(state.rule, ["state"])
     return {
         **attributes.plain(
-            state, ["steps", "selects_next", "arena", "slots", "adaptation", "statistics"]
+            state, ["steps", "selects_next", "tables", "slots", "adaptation", "statistics"]
         ),
         "recipe": state.adaptation and repr(state.adaptation.recipe),
         **{f"{type(state.rule).__name__}.{name}": value for name, value in rule.items()},

@@ -113,7 +113,7 @@ class SeededSlot(Slot):
 
     def clear_gradient(self, replica: int) -> None:
         super().clear_gradient(replica)
-        self.param.capture.clear(replica)
+        self.param.slice.clear_untracked(replica)
 
     def freshness(self) -> list[bool]:
         if self.param.slice.missed_a_gradient:

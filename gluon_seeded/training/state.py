@@ -6,14 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from mxnet import nd
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
 from ..selection import Selection
 from ..weight import SeededWeight
+from . import optimizers
 from .adapting import Adaptation
-from .arena import Arena, History
-from .candidates import Candidates, Watch
+from .candidates import Candidates
+from .entries import Entries, History
+from .nominees import Nominated
 from .slots import SeededSlot, Slot
 
 
@@ -27,7 +32,7 @@ class State:
     steps: int = 0
     adaptation: Adaptation | None = None
     selects_next: bool = False
-    arena: Arena | None = None
+    tables: dict[SeededWeight, Entries] = field(default_factory=dict)
     """What is kept for each entry of the seeded weights."""
     ordinary: dict[int, Any] = field(default_factory=dict)
     """The optimizer's state for each other slot, by index."""
@@ -55,19 +60,46 @@ class State:
             else:
                 weight.capture.withdraw(self)
             if weight.is_ready:
-                weight.slice.watch(held.positions if isinstance(held, Watch) else None)
+                weight.slice.watch = held.watch if isinstance(held, Nominated) else None
 
-    def histories(self) -> dict[SeededWeight, History]:
-        return {} if self.arena is None else self.arena.histories()
+    def follow(self) -> None:
+        """Have the tables follow their weights, whose positions a load or an edit may change."""
+        for weight, entries in list(self.tables.items()):
+            # A weight that is frozen for a while stays, to keep its optimizer state.
+            if weight.is_ready and len(weight.slice):
+                entries.follow()
+            else:
+                del self.tables[weight]
 
-    def build_arena(self, histories: Mapping[SeededWeight, History]) -> None:
-        # A weight that is frozen for a while stays, to keep its optimizer state.
-        indices = {
-            slot.param: slot.index
-            for slot in self.seeded
-            if slot.is_ready and len(slot.param.slice) and (slot.learns or slot.param in histories)
-        }
-        self.arena = Arena(indices, self.optimizer, histories) if indices else None
+    def add_tables(self, histories: Mapping[SeededWeight, History]) -> None:
+        """For the weights that have none, and learn or have a history."""
+        for slot in self.seeded:
+            weight, history = slot.param, histories.get(slot.param)
+            is_new = weight not in self.tables and slot.is_ready and len(weight.slice)
+            if is_new and (slot.learns or history):
+                is_adapted = self.adaptation is not None
+                self.tables[weight] = Entries(
+                    weight, slot.index, self.optimizer, is_adapted, history
+                )
+        # The order decides ties in a pool, so it must not depend on when each weight was thawed.
+        self.tables = {s.param: self.tables[s.param] for s in self.seeded if s.param in self.tables}
+
+    def held_bytes(self) -> dict[Parameter, dict[str, int]]:
+        """All that is held between steps for each Parameter that has values, by column.
+
+        A seeded weight's "position", "delta" and "gradient" are the net's; the rest are ours.
+        """
+        found: dict[Parameter, dict[str, int]] = {}
+        for slot in (slot for slot in self.slots if slot.is_ready):
+            own = found[slot.param] = {}
+            if isinstance(slot, SeededSlot):
+                own.update(slot.param.slice.held_bytes())
+                for table in (self.tables.get(slot.param), self.candidates.get(slot.index)):
+                    own.update({} if table is None else table.held_bytes())
+            for number, leaf in enumerate(optimizers.leaves(self.ordinary.get(slot.index))):
+                if isinstance(leaf, nd.NDArray):
+                    own[f"state {number}"] = leaf.size * np.dtype(leaf.dtype).itemsize
+        return found
 
     def ordinary_state(self, slot: Slot) -> Any:
         if slot.index not in self.ordinary:

@@ -154,9 +154,10 @@ class Trainer(TrainerBase):
         restore()
 
     def state_bytes(self, weight: SeededWeight) -> int:
-        """The bytes held for a weight's entries: optimizer state, ages and the update's scratch."""
-        arena = self._state.arena
-        return 0 if arena is None or weight not in arena.members else arena.bytes_of(weight)
+        """The bytes that it adds to a weight's own: optimizer state, ages and nominees."""
+        entries = self._state.tables.get(weight)
+        held = [] if entries is None else [entries, self._state.candidates.get(entries.index)]
+        return sum(sum(table.held_bytes().values()) for table in held if table is not None)
 
     def _check_step(self, batch_size: float, ignore_stale: bool) -> None:
         """Find the slots that backward gave a gradient, and make room for their state."""
@@ -178,9 +179,9 @@ class Trainer(TrainerBase):
             # Another worker may have the gradient that this one lacks.
             if any(fresh) or (self._cluster is not None and slot.is_ready):
                 self._due.append(slot)
-        members = state.arena.members if state.arena and state.arena.is_current() else {}
-        if any(isinstance(slot, SeededSlot) and slot.param not in members for slot in self._due):
-            state.build_arena(state.histories())
+        state.follow()
+        if any(isinstance(s, SeededSlot) and s.param not in state.tables for s in self._due):
+            state.add_tables({})
         _close_pools(state)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from functools import partial
-from typing import Any, Callable
 
 import numpy as np
 
@@ -15,9 +13,10 @@ from .. import kernels
 from .._mx import statistics
 from .._mx import trainer as private
 from . import new_rows, optimizers
-from .arena import Arena, Member
 from .calls import Calls
+from .entries import learning
 from .reselect import Reselection
+from .slice_updates import SliceUpdates
 from .slots import SeededSlot, Slot
 from .state import State
 from .workers import Cluster
@@ -46,62 +45,44 @@ def sum_gradients(due: list[Slot], cluster: Cluster | None) -> None:
 
 def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> None:
     """Update, and select if that is due. Whatever can refuse the gradients comes first."""
-    optimizer, arena = state.optimizer, state.arena
-    seeded = [slot for slot in due if isinstance(slot, SeededSlot)]
+    optimizer, tables = state.optimizer, state.tables
     if spoiled := [slot.name for slot in due if not slot.has_finite_gradient()]:
         statistics.undo(state.statistics)
         raise FloatingPointError(
             f"A NaN or infinite gradient reached {', '.join(spoiled)}. Nothing was updated."
         )
     statistics.keep(state.statistics)
-    members = [] if arena is None else [arena.members[slot.param] for slot in seeded]
+    members = [tables[slot.param] for slot in due if isinstance(slot, SeededSlot)]
     step, adaptation = state.steps + 1, state.adaptation
     rates = adaptation.rates(optimizer, step) if adaptation else contextlib.nullcontext()
     with autograd.pause(), rates:
         scale = _clip(due, state.clip_global_norm) * optimizer.rescale_grad
-        ordinary, calls = [s for s in due if not isinstance(s, SeededSlot)], Calls(optimizer)
-        updates = {slot.index: partial(_update, state, slot) for slot in ordinary}
-        if arena is not None:
-            boost = _boosts(state, arena, members)
-            updates.update(
-                {r[0].index: partial(arena.optimize, r, boost) for r in arena.runs(members)}
-            )
+        calls = Calls(optimizer)
+        slices = SliceUpdates(optimizer, calls, step, state.delta_decay, adaptation)
         private.start_step(optimizer, [slot.index for slot in due])
         # In the order of gluon.Trainer, which matters to optimizers that draw or anneal.
-        for index in sorted(updates):
-            updates[index](calls)
-        calls.flush()
-        for values, *others in (slot.data() for slot in ordinary):
+        for slot in sorted(due, key=lambda slot: slot.index):
+            if isinstance(slot, SeededSlot):
+                slices.add(tables[slot.param])
+            else:
+                _update(state, slot, calls)
+        slices.finish()
+        for values, *others in (slot.data() for slot in due if not isinstance(slot, SeededSlot)):
             for array in others:
                 values.copyto(array)
         state.steps = step
         try:
-            if arena is not None:
-                gain = partial(adaptation.gain, optimizer, step) if adaptation else lambda _: 1.0
-                arena.commit(members, state.delta_decay, gain)
-                selection = Reselection(
-                    state.rule, arena, state.candidates, optimizer, cluster, scale
-                )
-                selection.gather(members, state.selects_next)
-                if state.selects_next:
-                    selection.run(step, members)
+            selection = Reselection(state.rule, state.candidates, optimizer, cluster, scale, step)
+            selection.gather(members, state.selects_next)
+            if state.selects_next:
+                selection.run(members)
         finally:
-            if adaptation and arena is not None:
-                adaptation.after_step(step, arena, [slot.param for slot in state.seeded])
-            if arena is not None:
-                new_rows.give_entries(state.rule, step, arena.learning())
+            if adaptation and tables:
+                adaptation.after_step(step, tables, [slot.param for slot in state.seeded])
+            new_rows.give_entries(state.rule, step, learning(tables))
             for slot in due:
                 slot.mark_stale()
             state.announce()
-
-
-def _boosts(state: State, arena: Arena, members: list[Member]) -> Callable[[Member], Any]:
-    if state.adaptation is None:
-        return lambda _: None
-    for member in members:
-        if member.positions is not None or member.weight.allowance.surplus:
-            arena.note_gradient(member, state.optimizer.rescale_grad)
-    return partial(state.adaptation.gradient_boost, state.optimizer, state.steps + 1, arena)
 
 
 def _update(state: State, slot: Slot, calls: Calls) -> None:

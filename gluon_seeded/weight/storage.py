@@ -5,16 +5,18 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 import mxnet as mx
 from mxnet import autograd, nd
 
-from .._mx import arrays, graph
+from .. import kernels
+from .._mx import arrays, graph, memory
 from ..core import Capture, Matrix
+from ..core.columns import PART
 from ..core.interrupts import uninterrupted
+from ..core.watch import Watch
 from ..selection.moves import Move
 
 _allocating = threading.Lock()  # a program may run one thread for each context
@@ -46,7 +48,7 @@ class Slice:
         """Whether the user has been given `delta` since the last step."""
         self.missed_a_gradient = False
         """Whether a backward came too late: after the positions had changed."""
-        self.watched: Slice | None = None
+        self.watch: Watch | None = None
         """Untracked positions whose gradient backward samples too."""
         self.copies: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
         """What `data()` has returned since the weight was last used, by id."""
@@ -65,6 +67,15 @@ class Slice:
     def movable(self) -> bool:
         """Whether selection may change its positions."""
         return self.learns and self.matrix.positions is not None and not self.matrix.pinned
+
+    def held_bytes(self) -> dict[str, int]:
+        w = self.matrix
+        return {
+            "position": 0 if w.positions is None else w.positions.nbytes,
+            "delta": w.delta.nbytes,
+            "gradient": w.delta.nbytes * len(self.grads),
+            **({"base": w.cached_bytes} if w.cached_bytes else {}),
+        }
 
     def replica(self, ctx: mx.Context | None) -> int:
         """Which of its contexts serves `ctx`. Shared and pinned host memory count as the CPU's."""
@@ -92,18 +103,46 @@ class Slice:
             self.matrix = matrix._replace(positions=old.positions, delta=old.delta)
         else:
             self._bind(matrix, arrays.from_numpy(matrix.delta, self._homes[0]), [])
-            self.capture.clear()
+            self.clear_untracked()
 
-    def move(self, move: Move) -> None:
-        """Take a selection's positions. The deltas and gradients of those that stay follow."""
+    def rescale_base(self, factor: float) -> None:
+        """Multiply the seeded values. The tracked positions keep their values."""
+        w, delta = self.matrix, arrays.writable(self.values)
+        assert w.base.scale is not None
+        scaled = w._replace(base=w.base.with_scale(float(np.float32(w.base.scale * factor))))
+        for span in kernels.spans(0, len(delta), PART):
+            positions = (
+                np.arange(span.start, span.stop) if w.positions is None else w.positions[span]
+            )
+            old, new = (
+                kernels.tracked_values(each._replace(positions=positions, delta=delta[span]))
+                for each in (w, scaled)
+            )
+            delta[span] += old - new
+        self.matrix = scaled
 
-        def moved(array: nd.NDArray, fresh: Any) -> nd.NDArray:
-            new = nd.empty(len(move.positions), array.ctx)
+    def move(self, move: Move, may_fill: bool = False) -> None:
+        """Take other positions. The deltas and gradients of those that stay follow.
+
+        With `may_fill`, a weight that now tracks every position counts as full.
+        """
+
+        def moved(array: nd.NDArray, fresh: np.ndarray | float) -> nd.NDArray:
+            new = nd.empty(move.count, array.ctx)
             move.apply(arrays.writable(array), fresh, arrays.view(new))
             return new
 
-        matrix = self.matrix._replace(positions=move.positions)
-        self._bind(matrix, moved(self.values, move.delta), [moved(g, 0) for g in self.grads])
+        # One array at a time, each freed before the next is made.
+        w = self.matrix
+        self._variables, self._gradients = [], []
+        self.grads = [moved(grad, 0) for grad in self.grads]
+        memory.release_freed_if_large(4 * move.count)
+        positions = None if may_fill and move.count == w.size else move.positions(w)
+        self.matrix = w = w._replace(positions=positions)
+        self._bind(w, moved(self.values, move.delta), self.grads)
+        del w
+        memory.release_freed_if_large(4 * move.count)
+        self.clear_untracked()
 
     def _bind(self, matrix: Matrix, values: nd.NDArray, grads: list[nd.NDArray]) -> None:
         self.matrix = matrix._replace(delta=arrays.view(values))
@@ -135,18 +174,11 @@ class Slice:
         self.variables()
         return self._gradients[replica].finished()
 
-    def watch(self, positions: np.ndarray | None) -> None:
-        if positions is None:
-            self.watched = None
-        elif (
-            self.watched is None
-            or self.watched.matrix.positions is not positions
-            or self.watched.matrix.shape != self.matrix.shape
-        ):
-            w = self.matrix._replace(
-                positions=positions, delta=np.zeros(len(positions), np.float32)
-            )
-            self.watched = Slice(self.name, w, self.contexts, self.grad_req, Capture())
+    def clear_untracked(self, replica: int | None = None) -> None:
+        """Forget the gradient of the untracked positions, in one context or in all."""
+        self.capture.clear(replica)
+        if self.watch is not None:
+            self.watch.clear(replica)
 
     def freshness(self) -> list[bool]:
         """For each context, whether backward has written the gradient since `mark_stale`."""
@@ -154,11 +186,9 @@ class Slice:
 
     def mark_stale(self) -> None:
         self.delta_is_lent = self.missed_a_gradient = False
-        self.capture.clear()
+        self.clear_untracked()
         for variable in self._variables:
             arrays.set_fresh(variable, False)
-        if self.watched is not None:
-            self.watched.mark_stale()
 
     @uninterrupted
     def set_grad_req(self, grad_req: str) -> None:
@@ -166,17 +196,13 @@ class Slice:
         self.grad_req = grad_req
         self.zero_grad()
         self._renew_variables()
-        if self.watched is not None:
-            self.watched.set_grad_req(grad_req)
 
     def zero_grad(self) -> None:
         graph.settle()
         for grad in self.grads:
             arrays.writable(grad)[:] = 0
         self.missed_a_gradient = False
-        self.capture.clear()
-        if self.watched is not None:
-            self.watched.zero_grad()
+        self.clear_untracked()
 
     # References that users hold
 

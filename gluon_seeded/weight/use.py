@@ -29,8 +29,7 @@ class Use:
         is_exposed = is_recorded and weight.delta_is_lent
         self._snapshot = w._replace(delta=w.delta.copy()) if is_exposed else None
         self.learns = is_recorded and weight.learns
-        self._owners = [s for s in (weight, weight.watched) if self.learns and s is not None]
-        self.shapes = [(len(owner),) for owner in self._owners]
+        self.shapes = [(len(weight),)] * self.learns
         """Of its `variables`."""
         while weight.copies:
             weight.copies.popitem()[1].check()
@@ -39,29 +38,28 @@ class Use:
         return self._snapshot or self._slice.matrix
 
     def variables(self) -> list[nd.NDArray]:
-        """What autograd differentiates: the deltas, and the positions that selection watches."""
-        return [graph.brought(owner.variables()[self._replica], self.ctx) for owner in self._owners]
+        """What autograd differentiates: the deltas, if they learn."""
+        if not self.learns:
+            return []
+        return [graph.brought(self._slice.variables()[self._replica], self.ctx)]
 
-    def receive(
-        self, source: Source, gradient: np.ndarray | None = None, watched: np.ndarray | None = None
-    ) -> None:
-        """Fill the gradients of `variables` from the whole weight's."""
-        weight, sweep, targets = self._slice, graph.current_sweep(), []
-        if gradient is not None:
-            gradient[:] = 0
-            if self._positions is weight.matrix.positions and len(gradient) == len(weight):
-                targets.append((weight.matrix, gradient))
-            else:
-                # A GAN may run back through a net that has stepped, only to reach the one before.
-                weight.missed_a_gradient = True
-        if targets and sweep.fills_gradients:
-            overwrite = weight.grad_req == "write"
+    def receive(self, source: Source, gradient: np.ndarray | None = None) -> None:
+        """Fill the gradient of `variables` from the whole weight's."""
+        if gradient is None:
+            return
+        weight, w, sweep = self._slice, self._slice.matrix, graph.current_sweep()
+        gradient[:] = 0
+        if self._positions is not w.positions or len(gradient) != len(weight):
+            # A GAN may run back through a net that has stepped, only to reach the one before.
+            weight.missed_a_gradient = True
+            return
+        overwrite = weight.grad_req == "write"
+        turn = self._replica, sweep.number, self._serial, overwrite
+        if sweep.fills_gradients and weight.watch is not None:
+            source = weight.watch.add(w, source, gradient, *turn)
+        else:
+            source.sample(w, gradient)
+        if sweep.fills_gradients:
             weight.missed_a_gradient &= not overwrite
             if weight.movable:
-                weight.capture.add(
-                    weight.matrix, source, self._replica, sweep.number, self._serial, overwrite
-                )
-        if watched is not None:
-            watched[:] = 0
-            targets.append((self._owners[1].matrix, watched))
-        source.sample_each(targets)
+                weight.capture.add(w, source, *turn)

@@ -48,11 +48,8 @@ def test_only_files_that_need_it_are_of_version_2(tmp_path):
     net, trainer = build()
     assert version(net, trainer) == 2  # it has not run
     assert version(train(net, trainer, 1), trainer) == version(net, dtype="float16") == 1
-    assert (
-        version(net, bits=8)
-        == version(net, gs.Trainer(net.collect_params(), "sgd", recipe=gs.Recipe()))
-        == 2
-    )
+    assert version(net, bits=8) == 2
+    assert version(net, gs.Trainer(net.collect_params(), "sgd", recipe=gs.Recipe())) == 4
     for options in ({"bits": 1}, {"bits": 9}, {"bits": 4.0}, {"bits": 4, "dtype": "float16"}):
         with pytest.raises(ValueError, match="bits"):
             version(net, **options)
@@ -118,10 +115,8 @@ def test_files_of_format_2_load_for_ever():
     recipe = gs.Recipe(30, headroom=2)
     gs.load_checkpoint(FIXTURES / "v2-recipe.checkpoint", *(pair := start("sgd", recipe, seed=2)))
     assert digest(pair[0]) == "42b107292dd7953e"
-    assert sorted(type(held).__name__ for held in pair[1]._state.candidates.values())[:2] == [
-        "SeenRows",
-        "Watch",
-    ]
+    held = {name for own in pair[1]._state.held_bytes().values() for name in own}
+    assert {"seen sums", "nominee sums"} <= held
     assert gs.summary(fit(*pair, range(7, 20))).stored_values == 200
 
 

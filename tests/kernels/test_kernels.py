@@ -250,7 +250,7 @@ def test_c_refuses_arguments_that_do_not_fit():
         lambda: native.matmul(w, noise(5, 8), y, 1, False, *PLAIN),
         lambda: native.matmul(w, x, y, 1, False, noise(5), False, 0),
         lambda: native.matmul(w, y, x, 1, True, None, False, 3),
-        lambda: native.sampled(((w, w.delta), (w._replace(shape=(60, 1)), w.delta)), y, x, 1),
+        lambda: native.sampled(((w, w.delta), (w._replace(shape=(60, 1)), w.delta)), y, x, 1, 0, 6),
         lambda: native.depthwise(
             y, np.full((3, 4), 6, "i"), noise(1, 6, 5), noise(1, 6, 3), None, 0
         ),
@@ -266,9 +266,15 @@ def test_c_refuses_arguments_that_do_not_fit():
         lambda: native.fill(w, 55, np.empty(6, "f")),
         lambda: native.fill(w, -1, np.empty(6, "f")),
         lambda: native.take_rows(w, np.array([6]), np.empty((1, 10), "f")),
-        lambda: native.sampled(((w, np.empty(3, "f")),), y, x, 1),
+        lambda: native.sampled(((w, np.empty(3, "f")),), y, x, 1, 0, 6),
+        lambda: native.sampled(((w, w.delta),), y, x, 1, 2, 7),
         lambda: native.outer(w, y, x, 5, np.empty((2, 10), "f"), 1, True),
-        lambda: native.commit(w, w.delta, np.zeros(2, "H"), w.delta, 1),
+        lambda: native.commit(w, w.delta, np.zeros(2, "H"), w.delta, 1, 0),
+        lambda: native.tracked_values(w, np.empty(2, "f"), len(w.delta) - 1),
+        lambda: native.adam_step(w, w.delta, x[0], x[0], (1,) * 7, np.zeros(18, "H"), x[0], 1, 0),
+        lambda: native.narrow(w.delta, np.zeros(2, "H"), 0),
+        lambda: native.widen(w.delta, w.delta),
+        lambda: native.add_gaps(np.ones(3, "B"), np.ones(1, "q"), 0, np.empty(2, "I")),
         lambda: native.transpose(x, y),
     ]
     for call in calls:
@@ -287,7 +293,7 @@ def test_c_stays_in_bounds_on_wild_positions(dtype):
         ((50, 20), lambda out: native.matmul(w, dy, out, 1, True, *PLAIN)),
         ((60, 20), lambda out: native.sparse_matmul(w, x, out, 1, False, *PLAIN)),
         ((50, 20), lambda out: native.sparse_matmul(w, dy, out, 1, True, *PLAIN)),
-        ((500,), lambda out: native.sampled(((w, out),), dy, x, 1)),
+        ((500,), lambda out: native.sampled(((w, out),), dy, x, 1, 3, 60)),
         ((3000,), lambda out: native.fill(w, 0, out)),
     ]:
         fenced = np.zeros((9, *shape), "f")

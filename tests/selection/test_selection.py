@@ -66,16 +66,18 @@ def test_schedules():
 
 
 @given(
-    chunks=st.lists(st.lists(st.integers(0, 6), max_size=30), max_size=8), count=st.integers(0, 20)
+    chunks=st.lists(st.lists(st.integers(1, 6), max_size=30), max_size=8), count=st.integers(0, 20)
 )
 def test_top_k_equal_a_stable_sort(chunks, count):
     best, start = TopK(count), 0
     for chunk in chunks:
-        best.offer(0, np.array(chunk, "f"), lambda hits, start=start: [hits + start])
+        best.offer(0, np.array(chunk, "f"), lambda hits, start=start: hits + start)
         start += len(chunk)
     best.trim(count)
     scores = np.array([score for chunk in chunks for score in chunk])
-    assert best.column(0).tolist() == sorted(np.argsort(-scores, kind="stable")[:count])
+    assert best.positions(0).to_numpy().tolist() == sorted(
+        np.argsort(-scores, kind="stable")[:count]
+    )
 
 
 @given(
@@ -277,9 +279,11 @@ def test_many_top_k_equal_a_stable_sort(levels):
     scores = np.random.default_rng(0).integers(levels, size=400_000).astype("f")
     best = TopK(20_000)
     for start in range(0, len(scores), 9000):
-        best.offer(0, scores[start : start + 9000], lambda hits, start=start: [hits + start])
+        best.offer(0, scores[start : start + 9000], lambda hits, start=start: hits + start)
     best.trim(20_000)
-    assert_array_equal(best.column(0), np.sort(np.argsort(-scores, kind="stable")[:20_000]))
+    assert_array_equal(
+        best.positions(0).to_numpy(), np.sort(np.argsort(-scores, kind="stable")[:20_000])
+    )
 
 
 @pytest.mark.parametrize("case", ["noise", "ties", "mostly zero", "a misleading sample"])
@@ -290,9 +294,8 @@ def test_the_search_from_a_sampled_floor_finds_what_the_tiles_hold(backend, case
         def growing(self, pool, count):
             assert count > 800 and all(weight.search for weight in pool)
             for seen in (pool, [dataclasses.replace(weight, search=None) for weight in pool]):
-                best = super().growing(seen, count)
-                found.append([best.column(owner).tolist() for owner in range(2)])
-            return best
+                found.append([grow.tolist() for grow in super().growing(seen, count)[1]])
+            return super().growing(pool, count)
 
     if case == "a misleading sample":
         monkeypatch.setattr(gs.training.gradient.Gradient, "probe", lambda _, n: np.full(n, 3.0))

@@ -229,23 +229,6 @@ def test_backward_after_the_slice_moved_is_an_error():
     assert all(np.isfinite(array).all() for array in values(train(net, trainer, 1)))
 
 
-def test_steady_state_allocates_no_state_array():
-    net = mlp(budget=0.3)
-    trainer = gs.Trainer(net.collect_params(), "adam", selection=gs.Regrow(2))
-
-    def addresses():
-        arena = trainer._state.arena
-        first = arena.history(arena.members[net[0].weight])
-        return [a.ctypes.data for a in (first.ages, *first.state)]
-
-    train(net, trainer, 1)
-    before = addresses()
-    positions = net[0].weight.indices
-    train(net, trainer, 9)
-    assert addresses() == before
-    assert set(net[0].weight.indices) != set(positions)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -103,6 +103,13 @@ static void open_matrix(Call *call, Matrix *w, PyObject *matrix, int flags) {
     Py_XDECREF(fields);
 }
 
+/* A column of the job's length, with one of the format `codes`. */
+static Column open_column(Call *call, PyObject *array, const char *codes, int flags) {
+    const Py_buffer *view = borrow(call, array, codes, 1, flags);
+    require(call, view->shape[0] == call->job.length, "an array has the wrong shape");
+    return (Column){view->buf, view->itemsize == 2};
+}
+
 /* Add an axis, or merge it into the last one if it continues that. */
 static void append_axis(Axes *axes, int64_t extent, int64_t stride) {
     const int last = axes->count - 1;

@@ -1,4 +1,4 @@
-/* Bindings of the loops over a weight's entries, and over single values. */
+/* Bindings of the loops over a weight's values, and over single values. */
 
 FUNCTION(fill) {
     PyObject *out;
@@ -17,40 +17,6 @@ FUNCTION(take_rows) {
     for (int64_t i = 0; i < job->length && !call->failed; i++)
         require(call, job->ids[i] >= 0 && job->ids[i] < job->w.rows, "a row is out of range");
     return finish(call, loops->take_rows, 1);
-}
-
-FUNCTION(tracked_values) {
-    PyObject *out;
-    OPEN(0, "O", &out);
-    job->out = WRITTEN(call, out, &job->w.count);
-    return finish(call, loops->tracked_values, 1);
-}
-
-FUNCTION(commit) {
-    PyObject *updated, *ages, *gains;
-    OPEN(PyBUF_WRITABLE, "OOOf", &updated, &ages, &gains, &job->keep);
-    job->in = READ(call, updated, &job->w.count);
-    job->gains = READ(call, gains, &job->gain_count);
-    job->ages = SHAPED(call, ages, "H", PyBUF_WRITABLE, &job->w.count);
-    return finish(call, loops->commit, 1);
-}
-
-FUNCTION(adam) {
-    PyObject *values, *gradient, *mean, *square;
-    PARSE("OOOO(fffffff)", &values, &gradient, &mean, &square, &job->rate, &job->decay, &job->scale, &job->high,
-          &job->beta1, &job->beta2, &job->epsilon);
-    job->out = WRITTEN(call, values, &job->length), job->in = READ(call, gradient, &job->length);
-    job->moments = WRITTEN(call, mean, &job->length), job->second = WRITTEN(call, square, &job->length);
-    return finish(call, loops->adam, 1);
-}
-
-FUNCTION(accumulate) {
-    PyObject *gradient, *squares, *sums;
-    PARSE("OfOfO", &gradient, &job->scale, &squares, &job->keep, &sums);
-    job->in = READ(call, gradient, &job->length);
-    job->out = WRITTEN(call, squares, &job->length);
-    if (sums != Py_None) job->second = WRITTEN(call, sums, &job->length);
-    return finish(call, loops->accumulate, 1);
 }
 
 /* Call this after `job.length` is set. */
@@ -82,9 +48,7 @@ FUNCTION(peaks) {
     job->in = READ(call, values, &job->length);
     job->hits = SHAPED(call, hits, "i", PyBUF_WRITABLE, &job->length);
     require(call, job->length <= INT32_MAX, "an array is too long");
-    PyObject *none = finish(call, loops->peaks, 1);
-    Py_XDECREF(none);
-    return none ? PyLong_FromLongLong(job->found) : NULL;
+    return finish_counting(call, loops->peaks);
 }
 
 FUNCTION(transpose) {

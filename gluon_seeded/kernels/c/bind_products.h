@@ -26,8 +26,8 @@ static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups
 
 FUNCTION(sampled) {
     PyObject *targets, *dy, *x, *matrix, *out;
-    long long groups;
-    PARSE("O!OOL", &PyTuple_Type, &targets, &dy, &x, &groups);
+    long long groups, start, stop;
+    PARSE("O!OOLLL", &PyTuple_Type, &targets, &dy, &x, &groups, &start, &stop);
     const Py_ssize_t count = PyTuple_GET_SIZE(targets);
     require(call, count > 0 && count <= MAX_TARGETS, "there must be one or two targets");
     for (Matrix *w = job->targets; job->target_count < count && !call->failed; job->target_count++, w++) {
@@ -39,6 +39,8 @@ FUNCTION(sampled) {
                 "targets need positions, and one shape");
     }
     open_factors(call, dy, x, groups);
+    require(call, start >= 0 && start < stop && stop <= job->w.rows, "the range leaves the matrix");
+    if (!call->failed) job->start = groups > 1 ? 0 : start, job->length = groups > 1 ? job->w.rows / groups : stop - start;
     return finish(call, loops->sampled, job->batch > 0);
 }
 

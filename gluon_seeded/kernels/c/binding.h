@@ -16,6 +16,13 @@ static PyObject *finish(Call *call, Loop loop, int has_work) {
     Py_RETURN_NONE;
 }
 
+/* For a call that has a count as its result. */
+static PyObject *finish_counting(Call *call, Loop loop) {
+    PyObject *none = finish(call, loop, 1);
+    Py_XDECREF(none);
+    return none ? PyLong_FromLongLong(call->job.found) : NULL;
+}
+
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 #define PARSE(...)                                                                                       \
     Call opened = {.job = {.length = -1, .batch = -1, .groups = -1, .gain_count = -1, .pixels = -1, .places = -1}}; \

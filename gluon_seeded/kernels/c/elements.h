@@ -21,67 +21,6 @@ static void take_rows(Job *job) {
     run(take_rows_task, job, CEIL_DIV(job->length, job->span), 8.0 * job->length * job->w.cols, 0);
 }
 
-TASK(tracked_values_task) {
-    OPEN_JOB;
-    int64_t first = index * RUN;
-    int n = MIN(RUN, w->count - first);
-    base_under(w, first, n, scratch);
-    for (int i = 0; i < n; i++) job->out[first + i] = scratch[i] + w->delta[first + i];
-}
-static void tracked_values(Job *job) {
-    run(tracked_values_task, job, CEIL_DIV(job->w.count, RUN), 16.0 * job->w.count, RUN);
-}
-
-TASK(commit_task) {
-    OPEN_JOB;
-    int64_t first = index * RUN;
-    int n = MIN(RUN, w->count - first);
-    float *delta = w->delta + first, *change = scratch;
-    const float *updated = job->in + first, *gains = job->gains, keep = job->keep;
-    base_under(w, first, n, change);
-    for (int i = 0; i < n; i++) change[i] = updated[i] - (change[i] + delta[i]);
-    uint16_t *ages = job->ages + first;
-    const int oldest = MIN(job->gain_count - 1, UINT16_MAX);
-    if (oldest >= 0)
-        for (int i = 0; i < n; i++) change[i] *= gains[MIN(ages[i], oldest)];
-    for (int i = 0; i < n; i++) delta[i] = delta[i] * keep + change[i];
-    for (int i = 0; i < n; i++) ages[i] += ages[i] < UINT16_MAX;
-}
-static void commit(Job *job) { run(commit_task, job, CEIL_DIV(job->w.count, RUN), 32.0 * job->w.count, RUN); }
-
-TASK(adam_task) {
-    OPEN_JOB;
-    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
-    const float *restrict gradient = job->in + first, scale = job->scale, decay = job->decay, high = job->high;
-    const float beta1 = job->beta1, beta2 = job->beta2, rate = job->rate, epsilon = job->epsilon;
-    float *restrict values = job->out + first, *restrict mean = job->moments + first, *restrict square = job->second + first;
-    for (int64_t i = 0; i < n; i++) {
-        float g = gradient[i] * scale + values[i] * decay;
-        g = g > high ? high : g;
-        scratch[i] = g;
-    }
-    for (int64_t i = 0; i < n; i++) scratch[i] = scratch[i] < -high ? -high : scratch[i];
-    for (int64_t i = 0; i < n; i++) {
-        const float g = scratch[i];
-        mean[i] = beta1 * mean[i] + (1 - beta1) * g;
-        square[i] = beta2 * square[i] + (1 - beta2) * g * g;
-        values[i] -= rate * mean[i] / (__builtin_sqrtf(square[i]) + epsilon);
-    }
-}
-static void adam(Job *job) { run(adam_task, job, CEIL_DIV(job->length, RUN), 32.0 * job->length, RUN); }
-
-TASK(accumulate_task) {
-    OPEN_JOB;
-    const int64_t first = index * RUN, n = MIN(RUN, job->length - first);
-    const float *gradient = job->in + first, scale = job->scale, keep = job->keep;
-    float *squares = job->out + first;
-    for (int64_t i = 0; i < n; i++) squares[i] = squares[i] * keep + (gradient[i] * scale) * (gradient[i] * scale);
-    if (!job->second) return;
-    float *sums = job->second + first;
-    for (int64_t i = 0; i < n; i++) sums[i] += gradient[i] * scale;
-}
-static void accumulate(Job *job) { run(accumulate_task, job, CEIL_DIV(job->length, RUN), 8.0 * job->length, 0); }
-
 TASK(gate_task) {
     OPEN_JOB;
     const int64_t first = index * RUN, n = MIN(RUN, job->length - first);

@@ -37,10 +37,19 @@ typedef struct {
     Axes rows, columns;
 } Operand;
 
+/* A vector of float32, or if it is narrow, of bfloat16. */
+typedef struct {
+    void *values;
+    int narrow;
+} Column;
+
 /* The arguments of one call, named as in reference/. */
 typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;
+    Column means, squares;
+    const uint8_t *gaps;
+    uint32_t key;
     const float *in, *other, *bias, *gains, *filters, *gamma;
     float *out, *second, *gates, *squashed, *moments, *slopes, *samples[MAX_TARGETS];
     const int64_t *ids;
@@ -61,6 +70,7 @@ typedef struct {
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
     DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
     DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
+    DO(widen) DO(narrow) DO(adam_step) DO(add_gaps) \
     DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);

@@ -14,8 +14,10 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 
 #include "operands.h"
 
-#include "depthwise.h"
 #include "elements.h"
+
+#include "columns.h"
+#include "depthwise.h"
 #include "gates.h"
 #include "norms.h"
 #include "pooling.h"

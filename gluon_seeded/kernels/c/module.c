@@ -1,6 +1,7 @@
 /* The Python module: each function of reference/, with the same arguments. */
 #include "binding.h"
 
+#include "bind_columns.h"
 #include "bind_elements.h"
 #include "bind_layers.h"
 #include "bind_products.h"
@@ -42,6 +43,7 @@ FUNCTION(allow_core) {
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {
     ENTRY(fill), ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit), ENTRY(accumulate), ENTRY(adam),
+    ENTRY(widen), ENTRY(narrow), ENTRY(adam_step), ENTRY(add_gaps),
     ENTRY(gate), ENTRY(passed), ENTRY(peaks), ENTRY(transpose),
     ENTRY(matmul), ENTRY(sparse_matmul), ENTRY(sampled), ENTRY(outer),
     ENTRY(depthwise), ENTRY(depthwise_backward), ENTRY(max_pool), ENTRY(unpool),

@@ -157,15 +157,15 @@ SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *l
 }
 
 /* Tasks split the longer side of a group, since each of them packs all of the other. */
-static int splits_rows(const Job *job) { return job->w.rows / job->groups >= job->w.cols; }
+static int splits_rows(const Job *job) { return job->length >= job->w.cols; }
 
 TASK(sampled_task) {
     OPEN_JOB;
-    const int64_t group_rows = w->rows / job->groups, side = MAX(group_rows, w->cols);
+    const int64_t group_rows = w->rows / job->groups, side = MAX(job->length, w->cols);
     const int64_t spans = CEIL_DIV(side, job->span), group = index / spans;
     const int64_t first = index % spans * job->span, count = MIN(job->span, side - first);
     const int by_rows = splits_rows(job);
-    const int64_t top = group * group_rows + (by_rows ? first : 0), rows = by_rows ? count : group_rows;
+    const int64_t top = group * group_rows + job->start + (by_rows ? first : 0), rows = by_rows ? count : job->length;
     const int64_t col = by_rows ? 0 : first, cols = by_rows ? w->cols : count;
     float *left = scratch, *right = left + BLOCK_ROWS * job->width;
     int64_t *firsts = (int64_t *)(right + cols * job->width);
@@ -190,10 +190,13 @@ TASK(sampled_task) {
     }
 }
 
+/* Within each group it visits `length` rows from `start`. */
 static void sampled(Job *job) {
-    const int64_t side = MAX(job->w.rows / job->groups, job->w.cols);
+    const int64_t side = MAX(job->length, job->w.cols);
+    int64_t count = 0;
+    for (int t = 0; t < job->target_count; t++) count += job->targets[t].count;
     job->width = sparse_width(job);
     job->span = CEIL_DIV(side, CEIL_DIV(pool_threads(), job->groups));
-    run(sampled_task, job, job->groups * CEIL_DIV(side, job->span), sparse_work(job, job->w.count * job->target_count),
+    run(sampled_task, job, job->groups * CEIL_DIV(side, job->span), sparse_work(job, count),
         (BLOCK_ROWS + (splits_rows(job) ? job->w.cols : job->span)) * job->width + 2 * MAX_TARGETS * job->w.rows);
 }

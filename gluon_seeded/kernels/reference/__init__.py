@@ -1,7 +1,8 @@
 """The kernels in NumPy: the definition of the C ones, and the fallback without a compiler."""
 
+from .columns import accumulate, adam, adam_step, add_gaps, commit, narrow, tracked_values, widen
 from .elements import gate, passed, peaks, read_file, transpose
-from .entries import accumulate, adam, commit, fill, take_rows, tracked_values
+from .entries import fill, take_rows
 from .norms import batch_norm, batch_norm_backward, layer_norm, layer_norm_backward, normalize
 from .products import in_bands, matmul, outer, sampled, sparse_matmul, tiles
 from .recurrent import lstm, lstm_backward, lstm_run, lstm_run_back, sigmoid
@@ -10,6 +11,8 @@ from .windows import depthwise, depthwise_backward, max_pool, unpool
 __all__ = [
     "accumulate",
     "adam",
+    "adam_step",
+    "add_gaps",
     "batch_norm",
     "batch_norm_backward",
     "commit",
@@ -26,6 +29,7 @@ __all__ = [
     "lstm_run_back",
     "matmul",
     "max_pool",
+    "narrow",
     "normalize",
     "outer",
     "passed",
@@ -39,4 +43,5 @@ __all__ = [
     "tracked_values",
     "transpose",
     "unpool",
+    "widen",
 ]

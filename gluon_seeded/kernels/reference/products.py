@@ -113,17 +113,22 @@ def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndar
 
 
 def sampled(
-    targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int
+    targets: Sequence[tuple[Weight, np.ndarray]],
+    dy: np.ndarray,
+    x: np.ndarray,
+    groups: int,
+    start: int,
+    stop: int,
 ) -> None:
-    """out += (dy @ x.T).flat[w.positions], for each (w, out). Each w has positions."""
+    """out += (dy @ x.T).flat[w.positions], for each (w, out). All lie in rows start to stop."""
     w = targets[0][0]
     for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
-        left, right = map(np.ascontiguousarray, (left, view.reshape(-1, left.shape[1])))
+        left, right = map(np.ascontiguousarray, (left[start:stop], view.reshape(-1, left.shape[1])))
         for w, out in targets:
             assert w.positions is not None
             for part in spans(0, len(out), TILE // left.shape[1]):
                 rows, cols = _coordinates(w, w.positions[part], groups)
-                out[part] += np.einsum("kn,kn->k", left.take(rows, 0), right.take(cols, 0))
+                out[part] += np.einsum("kn,kn->k", left.take(rows - start, 0), right.take(cols, 0))
 
 
 def outer(

@@ -1,0 +1,131 @@
+"""One step's gradient at the untracked positions that selection watches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels import TILE
+from .columns import Column, Format, rounding_key
+from .gaps import Gaps
+from .matrix import Matrix
+from .sources import Source
+
+_PROBES = 64
+_PART = TILE // 2
+_PER_COLUMN = 64  # positions in a part, for each column of the weight, that repay copying an input
+
+
+class _Term(NamedTuple):
+    """What one use of the weight adds."""
+
+    gradient: Source | Column
+    probes: np.ndarray
+
+
+class Watch:
+    """Like a `Capture`, it follows `grad_req`, and is cleared at each step.
+
+    A use leaves whichever is smaller: its gradient's two factors, or its samples in `format`.
+    """
+
+    def __init__(self, positions: Gaps, format: Format) -> None:
+        self.positions, self._format = positions, format
+        self._lock = threading.Lock()  # the uses of one weight may run back on several threads
+        self._terms: dict[int, dict[tuple[int, int, int], _Term]] = {}
+        """By context, and then by backward pass, use and arrival."""
+
+    def add(
+        self,
+        w: Matrix,
+        source: Source,
+        gradient: np.ndarray,
+        replica: int,
+        sweep: int,
+        use: int,
+        overwrite: bool,
+    ) -> Source:
+        """`Capture.add`. It also samples the tracked `gradient`, since the two share work.
+
+        Returns the source, or the copy that it made of it.
+        """
+        with self._lock:
+            terms = self._terms.setdefault(replica, {})
+            if terms and max(terms)[0] != sweep:
+                self._end_pass(w, terms, overwrite)
+        kept = source.kept_if_small(self.positions.size)
+        if kept is not None:
+            source.sample(w, gradient)
+        term = _Term(kept or self._sample(w, source, gradient), probes(gradient).copy())
+        with self._lock:
+            terms[sweep, use, len(terms)] = term
+        return kept or source
+
+    def parts(self, w: Matrix) -> Iterator[tuple[slice, np.ndarray]]:
+        """Streams the gradient at the watched positions, summed over uses and contexts."""
+        return self._sums(w, self._in_order())
+
+    def probes(self, w: Matrix) -> np.ndarray:
+        """The `probes` of the tracked gradient as backward left it, before any clipping."""
+        return sum((term.probes for term in self._in_order()), np.zeros_like(probes(w.delta)))
+
+    def clear(self, replica: int | None = None) -> None:
+        """Forget one context's gradient, or all."""
+        self._terms = {r: terms for r, terms in self._terms.items() if replica not in (None, r)}
+
+    def _in_order(self) -> list[_Term]:
+        """The order must not depend on the threads' timing."""
+        return [terms[key] for _, terms in sorted(self._terms.items()) for key in sorted(terms)]
+
+    def _sample(self, w: Matrix, source: Source, gradient: np.ndarray) -> Column:
+        samples, first = Column.zeros(self._format, self.positions.size), 0
+        if w.positions is None:
+            source.sample(w, gradient)
+        for span, positions in self.positions.parts(
+            w.position_dtype, max(_PART, _PER_COLUMN * w.cols)
+        ):
+            values = np.zeros(len(positions), np.float32)
+            targets = [(w.untouched(positions), values)]
+            if w.positions is not None:
+                is_last = span.stop == self.positions.size
+                own = slice(
+                    first, None if is_last else int(w.positions.searchsorted(positions[-1]))
+                )
+                part = w._replace(positions=w.positions[own], delta=w.delta[own])
+                targets, first = [(part, gradient[own]), *targets], own.stop
+            source.sample_each(targets)
+            samples.write(span, values, rounding_key(span.start))
+        return samples
+
+    def _sums(self, w: Matrix, terms: Sequence[_Term]) -> Iterator[tuple[slice, np.ndarray]]:
+        for span, positions in self.positions.parts(w.position_dtype, _PART):
+            total = np.zeros(len(positions), np.float32)
+            for gradient, _ in terms:
+                if isinstance(gradient, Column):
+                    total += gradient.read(span)
+                else:
+                    gradient.sample(w.untouched(positions), total)
+            yield span, total
+
+    def _end_pass(self, w: Matrix, terms: dict[tuple[int, int, int], _Term], drop: bool) -> None:
+        """Drop the earlier passes' terms, or merge them, so that accumulating takes no memory."""
+        keys = sorted(terms)
+        earlier = [terms.pop(key) for key in keys]
+        if drop:
+            return
+        if len(earlier) == 1:
+            terms[keys[0]] = earlier[0]
+            return
+        total = Column.zeros(self._format, self.positions.size)
+        marks = np.sum([term.probes for term in earlier], 0)
+        for span, values in self._sums(w, earlier):
+            total.write(span, values, rounding_key(span.start, marks.tobytes().hex()))
+        terms[keys[-1]] = _Term(total, marks)
+
+
+def probes(gradient: np.ndarray) -> np.ndarray:
+    """A few values from all over a slice's gradient."""
+    return gradient[:: len(gradient) // _PROBES + 1]

@@ -1,0 +1,147 @@
+"""The lowest or highest of many scores, found in a few passes that keep almost none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Callable, NamedTuple
+
+import numpy as np
+
+from ..kernels import TILE
+
+Stream = Callable[[], Iterable[np.ndarray]]
+"""Gives the same vectors each time that it is called."""
+
+_FEW = TILE // 2  # so many keys may be held at once
+_DIGIT = 12  # the bits of a key that one pass decides
+_LARGEST, _EXCLUDED = np.uint32(2**31 - 1), np.uint32(2**32 - 1)
+
+
+class Cut(NamedTuple):
+    """A key, and how many keys are below it and equal to it."""
+
+    key: int
+    below: int
+    equal: int
+
+
+def cut_at(rank: int, keys: Stream, total: int, bits: int) -> Cut:
+    """The key at index `rank` if all were sorted, by radix selection. They are unsigned."""
+    low, shift, below, inside = 0, bits, 0, total
+
+    def offsets() -> Iterator[np.ndarray]:
+        for part in keys():
+            if shift < bits:
+                part = part - part.dtype.type(low)
+                part = part.compress(part < 1 << shift)
+            yield part
+
+    while shift and inside > _FEW:
+        rest = max(0, shift - _DIGIT)
+        counts = np.zeros(1 << (shift - rest), np.int64)
+        for part in offsets():
+            counts += np.bincount(part >> rest, minlength=len(counts))
+        digit = int(counts.cumsum().searchsorted(rank - below, "right"))
+        below, inside = below + int(counts[:digit].sum()), int(counts[digit])
+        low, shift = low + (digit << rest), rest
+    if not shift:
+        return Cut(low, below, inside)
+    few = np.concatenate(list(offsets()))
+    few.partition(rank - below)
+    key = few[rank - below]
+    return Cut(low + int(key), below + np.count_nonzero(few < key), np.count_nonzero(few == key))
+
+
+class Ranking:
+    """Picks among the scores of several owners, which are the weights of a pool.
+
+    >>> scores = [lambda: [np.float32([5, 1, 2])], lambda: [np.float32([2, 9])]]
+    >>> [[mask.tolist() for mask in masks] for masks in Ranking.highest(scores).pick(3)]
+    [[[True, False, True]], [[False, True]]]
+    """
+
+    def __init__(self, streams: Sequence[Stream], spares_highest: bool) -> None:
+        """The streams give 32-bit keys, of which the lowest come first."""
+        self._streams, self._total = streams, 0
+        self._spared: dict[int, tuple[int, int]] = {}
+        self._cached: list[list[np.ndarray]] = [[] for _ in streams]
+        self.eligible = 0
+        """How many could be picked."""
+        for owner, stream in enumerate(streams):
+            highest = -1
+            for number, keys in enumerate(stream()):
+                self._total += len(keys)
+                self.eligible += np.count_nonzero(keys != _EXCLUDED)
+                if self._total <= _FEW:
+                    self._cached[owner].append(keys)
+                if spares_highest and len(keys) and keys[place := int(keys.argmax())] > highest:
+                    highest, self._spared[owner] = keys[place], (number, place)
+        self.eligible -= len(self._spared)
+        if self._total > _FEW:
+            self._cached = []
+
+    @classmethod
+    def lowest(cls, worths: Sequence[Stream]) -> Ranking:
+        """Of worths that are not negative. Each owner keeps its highest."""
+        return cls([_keyed(stream, _rising) for stream in worths], spares_highest=True)
+
+    @classmethod
+    def highest(cls, scores: Sequence[Stream]) -> Ranking:
+        """Of the scores that are above zero."""
+        return cls([_keyed(stream, _falling) for stream in scores], spares_highest=False)
+
+    def pick(self, count: int, evenly: bool = False) -> Iterator[Iterator[np.ndarray]]:
+        """For each owner, a mask for each of its vectors. They must be read in order.
+
+        Of equal scores it picks the earliest, or some from all over if `evenly`.
+        """
+        owners, count = range(len(self._streams)), min(count, self.eligible)
+        cut, seen = Cut(0, 0, 1), 0
+        if count:
+            cut = cut_at(
+                count - 1, lambda: (k for n in owners for k in self._keys(n)), self._total, 32
+            )
+        wanted = count - cut.below
+
+        def masks(owner: int) -> Iterator[np.ndarray]:
+            nonlocal seen
+            for keys in self._keys(owner):
+                mask, ties = keys < cut.key, np.flatnonzero(keys == cut.key)
+                turns = np.arange(seen, seen := seen + len(ties))
+                mask[ties] = turns * wanted % cut.equal < wanted if evenly else turns < wanted
+                yield mask
+
+        return map(masks, owners)
+
+    def _keys(self, owner: int) -> Iterator[np.ndarray]:
+        spared, place = self._spared.get(owner, (None, 0))
+        for number, keys in enumerate(
+            self._cached[owner] if self._cached else self._streams[owner]()
+        ):
+            if number == spared:
+                keys[place] = _EXCLUDED
+            yield keys
+
+
+def indices(masks: Iterable[np.ndarray]) -> np.ndarray:
+    """Where masks are true, if they are laid end to end."""
+    found, start = [np.empty(0, np.int32)], 0
+    for mask in masks:
+        found.append((np.flatnonzero(mask) + start).astype(np.int32))
+        start += len(mask)
+    return np.concatenate(found)
+
+
+def _keyed(stream: Stream, key: Callable[[np.ndarray], np.ndarray]) -> Stream:
+    return lambda: (key(np.asarray(scores, np.float32)) for scores in stream())
+
+
+def _rising(scores: np.ndarray) -> np.ndarray:
+    """The bits of floats that are not negative sort as the floats do."""
+    return scores.view(np.uint32) & _LARGEST
+
+
+def _falling(scores: np.ndarray) -> np.ndarray:
+    keys = _LARGEST - scores.view(np.uint32)
+    keys[~(scores > 0)] = _EXCLUDED
+    return keys

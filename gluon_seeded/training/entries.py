@@ -1,0 +1,247 @@
+"""What a trainer keeps for each entry of one weight: a table of named columns.
+
+Positions, deltas and gradients stay in the weight's `Slice`, where graphs and users find them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mxnet import nd
+from mxnet.optimizer import Optimizer
+
+from .. import kernels
+from .._mx import arrays
+from ..core import Matrix, columns
+from ..core.columns import BFLOAT16, FLOAT32, UINT16, Column, Format, rounding_key
+from ..selection.moves import Move
+from ..selection.rule import Nominees
+from ..weight import SeededWeight
+from . import optimizers
+
+NARROW_FROM = 1 << 14
+"""A weight with fewer values keeps its statistics in float32: rounding would save nothing."""
+_MEMORY = 0.999  # of the running mean in "squares"
+
+
+class History(NamedTuple):
+    """A table as a file holds it."""
+
+    positions: np.ndarray | None
+    ages: np.ndarray
+    state: list[Column]
+    decayed: Column | None = None
+    squares: Column | None = None
+
+
+class Entries:
+    """The columns are in the order of the weight's positions.
+
+    | Column    | Holds                                            | Present                    |
+    | --------- | ------------------------------------------------ | -------------------------- |
+    | age       | The updates that the entry has had               | Always                     |
+    | state n   | The optimizer's arrays, depth first              | As the optimizer has them  |
+    | decayed   | The share of the seeded value that `wd` removed  | With `wd`                  |
+    | squares   | A running sum of squared gradients               | Under a Recipe, if needed  |
+    """
+
+    def __init__(
+        self,
+        weight: SeededWeight,
+        index: int,
+        optimizer: Optimizer,
+        is_adapted: bool,
+        history: History | None = None,
+    ) -> None:
+        """`index` is what the optimizer knows the weight by. `is_adapted` means under a Recipe."""
+        self.weight, self.index = weight, index
+        self._optimizer, self._is_adapted = optimizer, is_adapted
+        self._lent: list[arrays.Shared] = []
+        w = weight.slice.read()
+        state = self._first_state(w)
+        self.columns = {"age": Column.zeros(UINT16, len(w.delta))}
+        self.columns.update(zip(self._state_names, state))
+        self.positions = w.positions
+        """Those that the columns are for."""
+        self.has_newcomers = False
+        if history is not None:
+            self._recall(history)
+
+    def __len__(self) -> int:
+        return len(self.ages)
+
+    @property
+    def ages(self) -> np.ndarray:
+        return self.columns["age"].values
+
+    @property
+    def state(self) -> list[Column]:
+        return [self.columns[name] for name in self._state_names]
+
+    @property
+    def statistics(self) -> Format:
+        """The format of its running sums, and of its nominees'."""
+        is_large = self.weight.slice.matrix.size >= NARROW_FROM
+        return BFLOAT16 if self._is_adapted and is_large else FLOAT32
+
+    def history(self) -> History:
+        optional = map(self.columns.get, ("decayed", "squares"))
+        return History(self.positions, self.ages, self.state, *optional)
+
+    def held_bytes(self) -> dict[str, int]:
+        return {name: column.values.nbytes for name, column in self.columns.items()}
+
+    def key(self, step: int, *purpose: int | str) -> int:
+        """For a random rounding in this step."""
+        return rounding_key(self.weight.slice.matrix.base.seed, step, *purpose)
+
+    # The optimizer's state
+
+    def nested(self, leaves: list[nd.NDArray]) -> Any:
+        """These arrays in the structure of the optimizer's state."""
+        return optimizers.rebuilt(self._state_form, iter(leaves))
+
+    def lend_state(self) -> list[arrays.Shared]:
+        """The state as NDArrays, whose memory its columns then are."""
+        home = arrays.host_context(self.weight.slice.contexts[0])
+        if not self._lent or self._lent[0].array.ctx != home:
+            self._lent = [arrays.Shared(arrays.from_numpy(c.read(), home)) for c in self.state]
+            for name, shared in zip(self._state_names, self._lent):
+                self.columns[name] = Column.of(shared.finished())
+        return self._lent
+
+    def _first_state(self, w: Matrix) -> list[Column]:
+        """For entries that have had no update. DCASGD, for one, starts from their values."""
+        is_zero = optimizers.starts_at_zero(self._optimizer)
+        home = arrays.host_context(self.weight.slice.contexts[0])
+        values, memory = arrays.allocate((1 if is_zero else len(w.delta),), home)
+        kernels.tracked_values(w, memory)
+        state = optimizers.first_state(self._optimizer, self.index, values)
+        leaves = optimizers.leaves(state)
+        self._state_form = optimizers.rebuilt(state, itertools.count())
+        self._state_names = [f"state {number}" for number in range(len(leaves))]
+        if is_zero:
+            return [Column.zeros(self._state_format(), len(w.delta)) for _ in leaves]
+        return [Column.of(arrays.read(leaf)) for leaf in leaves]
+
+    def _state_format(self) -> Format:
+        return self.statistics if optimizers.bears_rounding(self._optimizer) else FLOAT32
+
+    # Running means
+
+    @property
+    def has_mean_square(self) -> bool:
+        is_adams = self._is_adapted and optimizers.has_mean_square(self._optimizer)
+        return is_adams or "squares" in self.columns
+
+    def note_gradient(self, step: int) -> None:
+        """Under a Recipe, before the update: keep `mean_square` current."""
+        if optimizers.has_mean_square(self._optimizer):
+            self.columns.pop("squares", None)
+            return
+        if "squares" not in self.columns:
+            self.columns["squares"] = Column.zeros(self.statistics, len(self))
+        scale = self._optimizer.rescale_grad * (1 - _MEMORY) ** 0.5
+        gradient, squares = self.weight.slice.gradient(), self.columns["squares"].values
+        kernels.accumulate(gradient, scale, squares, _MEMORY, key=self.key(step, "squares"))
+
+    def mean_square(self, span: slice, pending: int = 0) -> np.ndarray:
+        """Of each entry's gradient. `pending` is 1 between `note_gradient` and the update."""
+        if "squares" in self.columns:
+            sums, memory = self.columns["squares"], _MEMORY
+        else:
+            sums, memory = self.state[1], self._optimizer.beta2
+        return sums.read(span) / _remembered(memory)[pending:].take(self.ages[span], mode="clip")
+
+    def decayed(self) -> np.ndarray:
+        if "decayed" not in self.columns:
+            self.columns["decayed"] = Column.zeros(FLOAT32, len(self))
+        return self.columns["decayed"].values
+
+    # Moving
+
+    def move(self, move: Move, may_fill: bool = False) -> None:
+        """Give the weight other positions, and have every column follow, one at a time."""
+        if move.dropped or len(move.grow):
+            self.positions = None  # so that the old ones are freed as soon as the weight moves
+            self.weight.slice.move(move, may_fill)
+            self._rearrange(move)
+
+    def follow(self) -> None:
+        """If the weight has been given other positions, keep the history of those that stay."""
+        w = self.weight.slice.matrix
+        if w.positions is self.positions and len(w.delta) == len(self):
+            return
+        size = len(self) if self.positions is None else int(self.positions[-1]) + 1
+        old = Matrix(w.base, (size,), self.positions, columns.no_deltas(len(self)))
+        self._rearrange(Move.between(old, w))
+        # A table that has been given more rows may now be large enough for another format.
+        self._conform()
+
+    def warm(self, nominees: Nominees, step: int, lr: float) -> None:
+        """Give newcomers that were watched the history that they would have had by now."""
+        assert self.positions is not None
+        entries, steps = self.positions.searchsorted(nominees.positions), nominees.steps
+        mean, square = (part / max(steps, 1) for part in (nominees.sums, nominees.squares))
+        if state := optimizers.warm_state(self._optimizer, mean, square, steps, lr):
+            warmed = dict(zip(self._state_names, state), squares=square * (1 - _MEMORY**steps))
+            for name in warmed.keys() & self.columns.keys():
+                self.columns[name].write(entries, warmed[name], self.key(step, name, entries[0]))
+            self.ages[entries] = min(steps, 2**16 - 1)
+
+    def _rearrange(self, move: Move) -> None:
+        w, self._lent = self.weight.slice.read(), []
+        self.positions, self.has_newcomers = w.positions, True
+        for name in self.columns:
+            format, values = self.columns[name]
+            moved = move.apply(values, 0, columns.zeros(move.count, format.dtype))
+            self.columns[name] = Column(format, moved)
+            del values
+        self.has_newcomers = bool(np.ptp(self.ages))
+        if len(move.grow) and self.state and not optimizers.starts_at_zero(self._optimizer):
+            positions: np.ndarray = move.grow.astype(w.position_dtype)
+            entries = w.entries_before(positions)
+            newcomers = w._replace(positions=positions, delta=w.delta[entries])
+            for column, first in zip(self.state, self._first_state(newcomers)):
+                column.write(entries, first.values, 0)
+
+    def _recall(self, history: History) -> None:
+        saved = {
+            "age": Column(UINT16, history.ages),
+            **dict(zip(self._state_names, history.state)),
+            "decayed": history.decayed,
+            "squares": history.squares,
+        }
+        self.columns = {name: c.converted(self._format(name, c)) for name, c in saved.items() if c}
+        self.positions, self.has_newcomers = history.positions, bool(np.ptp(history.ages))
+        w = self.weight.slice.matrix
+        if np.array_equal(w.positions, history.positions):  # type: ignore[arg-type]
+            self.positions = w.positions
+        self.follow()
+
+    def _conform(self) -> None:
+        for name, column in self.columns.items():
+            if (format := self._format(name, column)) != column.format:
+                self.columns[name], self._lent = column.converted(format), []
+
+    def _format(self, name: str, column: Column) -> Format:
+        if name in self._state_names and column.format in (FLOAT32, BFLOAT16):
+            return self._state_format()
+        return {"squares": self.statistics, "decayed": FLOAT32}.get(name, column.format)
+
+
+def learning(tables: Mapping[SeededWeight, Entries]) -> list[SeededWeight]:
+    """The weights that are not frozen, in the trainer's order."""
+    return [weight for weight in tables if weight.slice.learns and weight.lr_mult]
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered(memory: float) -> np.ndarray:
+    """By age, the total weight of the terms of a running sum."""
+    ages = np.arange(min(2**16, 2 + int(17 / max(1 - memory, 1e-9)))).clip(1)
+    return (1 - memory**ages).astype(np.float32)
