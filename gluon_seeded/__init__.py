@@ -32,10 +32,12 @@ else:
     from .model.checkpoint import load_checkpoint, save_checkpoint
     from .model.conversion import base_only, convert, set_budget, to_dense
     from .model.conversion.custom import blank  # noqa: F401 (pickles name it)
+    from .model.saved_average import load_average
     from .model.summary import summary
     from .model.values import copy_weights
     from .tape.wrapper import Forward, recompute, regenerate  # noqa: F401 (pickles name Forward)
     from .training import Recipe, Trainer
+    from .training.override import override_trainer
     from .weight import SeededWeight, get_weight
 
     from . import _legacy  # noqa: F401  # isort: skip
@@ -60,9 +62,11 @@ __all__ = [
     "convert",
     "copy_weights",
     "get_weight",
+    "load_average",
     "load_checkpoint",
     "merge",
     "nn",
+    "override_trainer",
     "plot",
     "read",
     "recompute",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Callable
 
 from mxnet import Context, current_context, gluon
 from mxnet.gluon import Block, Parameter, ParameterDict
@@ -54,12 +54,18 @@ def own_parameters(block: Block) -> dict[str, Parameter]:
     return dict(block._reg_params)
 
 
+def saved_parameters(net: Block) -> dict[str, Parameter]:
+    """What `save_parameters` writes. A bare SymbolBlock loads only its graph's own names."""
+    is_graph = isinstance(net, gluon.SymbolBlock) and not net._children
+    return dict(net.params.items()) if is_graph else net._collect_params_with_prefix()
+
+
 def named_parameters(net: Block) -> dict[str, Parameter]:
     """The Parameters that are saved, by structural name. A shared one is under each of its names.
 
     This includes those that are in `params` but are no attribute, which `save_parameters` omits.
     """
-    named = net._collect_params_with_prefix()
+    named = saved_parameters(net)
     known = set(named.values())
     for path, block in walk(net):
         for name, param in block.params.items():
@@ -110,6 +116,24 @@ def replace_parameters(block: Block, replacements: Mapping[Parameter, Parameter]
         for name, old in table.items():
             if isinstance(old, Parameter) and old in replacements:
                 table[name] = replacements[old]
+
+
+def set_attribute(stock: Callable[..., None], block: Block, name: str, value: Any) -> None:
+    """Let a twin be replaced by whatever could have replaced the block that it was made from."""
+    old = vars(block).get(name)
+    if not (isinstance(old, Block) and isinstance(value, original_class(type(old)))):
+        return stock(block, name, value)
+    block.register_child(value, name)  # it may refuse
+    del vars(block)[name]
+    return stock(block, name, value)
+
+
+def original_class(kind: type) -> type:
+    """The class that a twin stands for. Any other class stands for itself."""
+    if kind.__module__.startswith("gluon_seeded."):
+        return getattr(kind, "stock", kind)
+    # A subclass that was written on a seeded layer stays one: given arrays, it runs the stock code.
+    return vars(kind).get("_origin", kind)
 
 
 def remove_parameter(block: Block, name: str) -> None:

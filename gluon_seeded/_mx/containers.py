@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from mxnet.gluon import Block, Parameter, ParameterDict
 
-from . import blocks, origins, params_files
+from . import blocks, drawn, origins, params_files, reading
 from .layers import persists
 from .parameter import Virtual
 
@@ -27,25 +27,35 @@ def zero_grad(stock: Any, params: ParameterDict) -> None:
             param.zero_grad()
 
 
-def load_dict(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> None:
-    load = functools.partial(stock, params, *args, **kwargs)
-    path = args[5] if len(args) > 5 else kwargs.get("filename")
-    params_files.load(params.values(), load, path)
+def load(stock: Any, params: ParameterDict, *args: Any, **kwargs: Any) -> None:
+    with reading.for_loader():
+        stock(params, *args, **kwargs)
+
+
+def load_dict(
+    stock: Any, params: ParameterDict, param_dict: Any, *args: Any, **kwargs: Any
+) -> None:
+    call = functools.partial(stock, params, param_dict, *args, **kwargs)
+    path = args[4] if len(args) > 4 else kwargs.get("filename")
+    given = param_dict.values() if isinstance(param_dict, dict) else ()
+    is_seeded = any(reading.record_in(array) is not None for array in given)
+    params_files.load(params.values(), call, path, is_seeded)
 
 
 def load_parameters(stock: Any, net: Block, filename: Any, *args: Any, **kwargs: Any) -> None:
     """A file with no dot in any name is matched to `collect_params()`, transient buffers too."""
-    params = blocks.first_names(net)
-    load = functools.partial(stock, net, filename, *args, **kwargs)
+    params, is_seeded = blocks.first_names(net), reading.is_seeded(filename)
+    call = functools.partial(stock, net, filename, *args, **kwargs)
     if all(map(persists, params)):
-        return params_files.load(params, load, filename)
+        return params_files.load(params, call, filename, is_seeded)
     saved = ParameterDict(net.params.prefix)
     saved.update({name: param for name, param in net.collect_params().items() if persists(param)})
     with _shadowing([net], "collect_params", lambda _: saved):
-        return params_files.load(params, load, filename)
+        return params_files.load(params, call, filename, is_seeded)
 
 
 def save(stock: Any, params: ParameterDict, filename: Any, strip_prefix: str = "") -> None:
+    drawn.forget(params.values())
     named = {param.name.removeprefix(strip_prefix): param for param in params.values()}
     # The stock method refuses a wrong prefix before it writes.
     has_prefix = all(param.name.startswith(strip_prefix) for param in params.values())
@@ -55,9 +65,10 @@ def save(stock: Any, params: ParameterDict, filename: Any, strip_prefix: str = "
 
 
 def save_parameters(stock: Any, net: Block, filename: Any, deduplicate: bool = False) -> None:
-    if not _is_for_us(filename, blocks.first_names(net)):
+    drawn.forget(params := blocks.first_names(net))
+    if not _is_for_us(filename, params):
         return stock(net, filename, deduplicate)
-    named = net._collect_params_with_prefix()
+    named = blocks.saved_parameters(net)
     if deduplicate:  # as in Gluon, a shared Parameter keeps its last name
         last_names = {param: name for name, param in named.items()}
         named = {name: param for param, name in last_names.items()}

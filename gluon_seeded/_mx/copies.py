@@ -89,11 +89,15 @@ class Copy(metaclass=_PassesForItsBase):
         )
 
     @property
-    def grad(self) -> None:
-        raise ValueError(
-            "data() of a seeded weight is a copy, and has no gradient. Use `weight.grad()`, or "
-            "gs.Trainer's clip_global_norm to clip."
-        )
+    def grad(self) -> nd.NDArray | None:
+        """The weight's own gradient, which is flat unless the weight is tracked in full."""
+        weight = self.weight
+        if weight is None or weight.grad_req == "null":
+            return None  # as for a view or a frozen Parameter in Gluon
+        gradient = weight.grad(self.ctx)
+        is_full = weight.slice.matrix.positions is None
+        whole = gradient.as_nd_ndarray().reshape(weight.shape) if is_full else gradient
+        return whole.as_np_ndarray() if isinstance(self, mx.np.ndarray) else whole.as_nd_ndarray()
 
     def detach(self) -> nd.NDArray:
         copy = _guarded(nd.NDArray.detach(self), type(self))

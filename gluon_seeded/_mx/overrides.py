@@ -7,7 +7,7 @@ from typing import Any
 
 from mxnet import gluon
 
-_STOCK_FIELDS = frozenset(vars(gluon.Parameter("")))
+STOCK_FIELDS = frozenset(vars(gluon.Parameter("")))
 
 
 def author(method: Any) -> str:
@@ -40,7 +40,7 @@ def patched_for_all(names: Iterable[str]) -> list[str]:
 
 def added(param: gluon.Parameter) -> dict[str, Any]:
     """A Parameter's attributes, other than those that every stock one has."""
-    return {name: value for name, value in vars(param).items() if name not in _STOCK_FIELDS}
+    return {name: value for name, value in vars(param).items() if name not in STOCK_FIELDS}
 
 
 def array_ids(param: gluon.Parameter) -> list[int]:

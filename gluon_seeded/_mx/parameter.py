@@ -227,7 +227,8 @@ class Virtual(gluon.Parameter):
     def _set_trainer(self, trainer: Any) -> NoReturn:
         raise TypeError(
             f"gluon.Trainer cannot update {self.name}, which stores only a slice of its values. "
-            "Use gs.Trainer (gluon_seeded.Trainer), which takes the same arguments."
+            "Use gs.Trainer (gluon_seeded.Trainer), which takes the same arguments. If a "
+            "toolkit makes the trainer, call the toolkit inside `with gs.override_trainer():`."
         )
 
 

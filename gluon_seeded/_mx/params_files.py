@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -18,14 +19,17 @@ import mxnet as mx
 from mxnet import autograd, nd
 from mxnet.gluon import Parameter
 
-from ..core import Capture
+from .. import kernels
+from ..core import MAX_ARRAY, Capture, Matrix
 from ..core.interrupts import uninterrupted
 from ..core.tensors import Copied
 from ..files import CheckpointError, atomic, bases, params, record
 from ..files.atomic import PathLike
 from ..files.needs import Needs
-from . import arrays, origins, parameter
+from . import arrays, origins, parameter, reading
 from .parameter import Virtual
+
+_source_is_dense: ContextVar[bool | None] = ContextVar("source_is_dense", default=None)
 
 
 def is_ours(param: Parameter) -> bool:
@@ -64,53 +68,82 @@ class _Load(NamedTuple):
     data: nd.NDArray
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    decoded: Matrix | Copied | None = None
+    """For an ordinary Parameter, what `data` is the record of. It is built only for its turn."""
 
-    def run(self) -> None:
-        self.param._load_init(self.data, *self.args, **self.kwargs)
+    def run(self, is_trial: bool = False) -> None:
+        data, decoded = self.data, self.decoded
+        if isinstance(decoded, Copied):
+            data = arrays.flavoured(arrays.from_numpy(decoded.values(), mx.cpu()))
+        elif decoded is not None:
+            data = arrays.flavoured(nd.zeros(decoded.shape) if is_trial else built(decoded))
+        self.param._load_init(data, *self.args, **self.kwargs)
+        for array in self.param._data or ():
+            array.wait_to_read()  # or the engine would hold every tensor's copy at once
 
-    def record(self) -> memoryview | None:
-        if self.data.dtype != np.uint8 or self.data.ndim != 1:
-            return None
-        values = arrays.read(self.data)
-        return values.data if record.is_record(values) else None
+
+def built(w: Matrix) -> nd.NDArray:
+    """A seeded weight's dense values, for an ordinary Parameter."""
+    if w.size > MAX_ARRAY:
+        raise CheckpointError(f"A weight of {w.size} values is past an NDArray's limit of 2^31")
+    array, values = arrays.allocate(w.shape, mx.cpu())
+    kernels.rows(w, slice(0, w.rows), values)
+    return array
 
 
-def load(among: Collection[Parameter], stock: Callable[[], None], path: PathLike | None) -> None:
+def is_loading() -> bool:
+    return _source_is_dense.get() is not None
+
+
+def is_loading_dense() -> bool:
+    """Whether this thread is loading values among which there is no seeded weight."""
+    return bool(_source_is_dense.get())
+
+
+def load(
+    among: Collection[Parameter], stock: Callable[[], None], path: PathLike | None, is_seeded: bool
+) -> None:
     """Run a stock loader. It chooses what each Parameter gets, and they get it only if all can."""
     # One loader may call the other.
-    if not any(map(is_ours, among)) or any("_load_init" in vars(param) for param in among):
-        return stock()
-    return _load(among, stock, path)
+    is_inner = any("_load_init" in vars(param) for param in among)
+    if is_inner or not (is_seeded or any(map(is_ours, among))):
+        with reading.for_loader():
+            return stock()
+    token = _source_is_dense.set(not is_seeded)
+    try:
+        with reading.for_loader():
+            return _load(among, stock, path)
+    finally:
+        _source_is_dense.reset(token)
 
 
 @uninterrupted
 def _load(among: Collection[Parameter], stock: Callable[[], None], path: PathLike | None) -> None:
-    finder = bases.Finder() if path is None else bases.Finder.for_file(path, {}, None)
-    loads, copies = [], {}
-    for wanted in _asked_for(among, stock):
-        if (copy := _copy_in(wanted, finder)) is not None:
-            copies[wanted.param] = copy
-            values = arrays.flavoured(arrays.from_numpy(copy.values(), mx.cpu()))
-            wanted = wanted._replace(data=values)
-        loads.append(wanted)
+    finder = reading.finder(path)
+    loads = [each._replace(decoded=_decoded(each, finder)) for each in _asked_for(among, stock)]
     parameter.refuse_if_showing([each.param for each in loads], "load values")
     weights = [param for param in among if isinstance(param, Virtual)]
-
-    def run() -> None:
-        if weights:
-            weights[0].before_loading(weights)
-        for each in loads:
-            each.run()
-
+    # Weights trade entries, so they are tried together. Ordinary Parameters are tried one by one.
+    trials: dict[Parameter | None, list[_Load]] = {None: []}
+    for each in loads:
+        trials.setdefault(None if isinstance(each.param, Virtual) else each.param, []).append(each)
     with autograd.pause():
-        with _on_scratch_copies({*weights, *(each.param for each in loads)}):
-            run()
-        run()
-    for param, copy in copies.items():
-        if origins.of(param) is None:
-            origins.tie(param, copy.tensor, copy.is_transposed)
-    if loaded := [p for p in dict.fromkeys(each.param for each in loads) if isinstance(p, Virtual)]:
+        for param, own in trials.items():
+            with _on_scratch_copies(weights if param is None else [param]):
+                _run(own, weights if param is None else [], is_trial=True)
+        _run(loads, weights, is_trial=False)
+    for each in loads if weights else ():  # a stock net must not come to need the base
+        if isinstance(copy := each.decoded, Copied) and origins.of(each.param) is None:
+            origins.tie(each.param, copy.tensor, copy.is_transposed)
+    if loaded := list(dict.fromkeys(each.param for each in trials[None])):
         loaded[0].after_loading(loaded)
+
+
+def _run(loads: list[_Load], weights: list[Virtual], is_trial: bool) -> None:
+    if weights:
+        weights[0].before_loading(weights)
+    for each in loads:
+        each.run(is_trial)
 
 
 def _asked_for(among: Collection[Parameter], stock: Callable[[], None]) -> list[_Load]:
@@ -129,20 +162,19 @@ def _asked_for(among: Collection[Parameter], stock: Callable[[], None]) -> list[
     return loads
 
 
-def _copy_in(wanted: _Load, finder: bases.Finder) -> Copied | None:
-    """What a record names for an ordinary Parameter. For a weight, `finder` opens its base."""
+def _decoded(wanted: _Load, finder: bases.Finder) -> Matrix | Copied | None:
+    """What a record holds for an ordinary Parameter. For a weight, `finder` opens its base."""
     param, tensor = wanted.param, origins.tensor(wanted.param)
-    is_seeded = isinstance(param, Virtual)
-    if (is_seeded and tensor is not None) or (data := wanted.record()) is None:
+    if (data := reading.record_in(wanted.data)) is None:
         return None
     try:
-        if is_seeded:
+        if isinstance(param, Virtual):
             if record.may_name_a_tensor(data):
-                record.decode(data, finder)
+                record.decode(data, bases.Own(tensor, finder))
         elif record.is_copy(data):
             return record.decode_copy(data, bases.Own(tensor, finder))
-        elif np.dtype(param.dtype or np.uint8) != np.uint8:
-            raise CheckpointError("it is dense in the net, but not in the file")
+        elif np.dtype(param.dtype or np.float32) != np.uint8:
+            return record.decode(data, finder)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {param.name}: {error}") from None
     return None

@@ -10,18 +10,22 @@ from typing import Any, Callable
 
 from mxnet import nd, npx
 from mxnet.base import _LIB
-from mxnet.gluon import Block, HybridBlock, Parameter, ParameterDict
+from mxnet.gluon import Block, HybridBlock, Parameter, ParameterDict, Trainer
 
-from . import containers, deconvolution, graph, hybrid, rollback
+from . import blocks, containers, deconvolution, drawn, graph, hybrid, reading, rollback, toolkit
 
 PATCHES: list[tuple[object, str, Callable[..., Any]]] = [
     # Our nodes run Python on MXNet's threads, so a pass must end before the program goes on.
     (_LIB, "MXAutogradBackwardEx", graph.backward_pass),
     # It clears Gluon's own arrays, and would miss the slices.
     (ParameterDict, "zero_grad", containers.zero_grad),
-    # Loading must be whole or not at all, and must skip transient buffers.
+    # Loading must be whole or not at all, skip transient buffers, and build a stock net's weights.
+    (ParameterDict, "load", containers.load),
     (ParameterDict, "load_dict", containers.load_dict),
     (Block, "load_parameters", containers.load_parameters),
+    # Gluon's loaders must open checkpoints, and a toolkit that averages files needs dense values.
+    (nd, "load", reading.load),
+    (npx, "load", reading.load),
     # The stock writer is not atomic, reports no full disk, and would overwrite a base.
     (ParameterDict, "save", containers.save),
     (Block, "save_parameters", containers.save_parameters),
@@ -35,11 +39,17 @@ PATCHES: list[tuple[object, str, Callable[..., Any]]] = [
     (ParameterDict, "initialize", rollback.all_or_nothing),
     (ParameterDict, "reset_ctx", rollback.all_or_nothing),
     (ParameterDict, "setattr", rollback.set_attribute),
+    # `convert` may draw again only those values that nothing has changed since.
+    (ParameterDict, "initialize", drawn.initialize),
     # A Symbol cannot hold a seeded weight, so only a net's stock parts compile.
     (Block, "hybridize", hybrid.hybridize),
     (HybridBlock, "hybridize", hybrid.hybridize),
     (HybridBlock, "_call_cached_op", hybrid.call_compiled),
     (HybridBlock, "export", hybrid.export),
+    # It lets a child be replaced only by one of the same class, and `convert` changes classes.
+    (Block, "__setattr__", blocks.set_attribute),
+    # A toolkit calls it by any name that it has imported, so the class itself must give way.
+    (Trainer, "__init__", toolkit.init_trainer),
     # Its backward crashes on a weight that is no leaf of the graph.
     (nd, "Deconvolution", deconvolution.call),
     (nd.op, "Deconvolution", deconvolution.call),

@@ -128,13 +128,18 @@ class Own:
         self._tensor, self._other = held if isinstance(held, Tensor) else tensor_of(held), other
 
     def __call__(self, digest: bytes, shape: tuple[int, ...]) -> Tensor:
-        if self._tensor is None:
+        if self._tensor is None or (is_incidental(self._tensor) and self._tensor.digest != digest):
             return self._other(digest, shape)
         require(
             self._tensor.digest == digest,
             f"it is a fine-tune of another base than '{self._tensor.file.name}'",
         )
         return self._tensor
+
+
+def is_incidental(tensor: Tensor) -> bool:
+    """Whether it only holds a weight's first values, which a load may replace like seeded ones."""
+    return isinstance(tensor.model, models.Incidental)
 
 
 def tensor_of(value: object) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
@@ -16,9 +17,12 @@ from ..core.tensors import Copied, Find
 from ..files import CheckpointError, atomic, bases, container, record
 from ..files.errors import require
 from ..training import Trainer, saving, state_of
+from ..weight import SeededWeight
 from ..weight.deferred import Deferred
 from ..weight.settings import warn_of_other_budget
 from . import values
+
+_OTHER = "it is for another architecture"
 
 
 def save_checkpoint(
@@ -100,11 +104,15 @@ def load_checkpoint(
     trainer: Trainer | None = None,
     *,
     base: container.PathLike | None = None,
+    allow_missing: bool = False,
+    ignore_extra: bool = False,
 ) -> None:
     """Load a net, and its trainer if given. The net need not be initialized.
 
     The file's seeds, budgets and positions replace the net's own. Any file that cannot be loaded
-    raises `CheckpointError`, and leaves the net and the trainer as they were.
+    raises `CheckpointError`, and leaves the net and the trainer as they were. A stock layer gets
+    the dense values. As in `load_parameters`, `allow_missing` leaves alone the Parameters that the
+    file lacks, and `ignore_extra` skips those that the net lacks.
 
     A fine-tune loads only onto the base that it was made on. If the net is on none, that is opened
     at `base`, or else looked for from the checkpoint's folder and in Hugging Face's cache.
@@ -112,15 +120,20 @@ def load_checkpoint(
     _check_arguments(net, trainer)
     with container.reading(path) as (content, stored):
         require("net" in content, "it holds only a trainer's state; use trainer.load_states")
-        named, finder = blocks.named_parameters(net), bases.Finder.for_file(path, content, base)
+        named = _matched(blocks.named_parameters(net), content["net"], allow_missing, ignore_extra)
+        finder = bases.Finder.for_file(path, content, base)
         incoming, copies = _checked_values(named, content["net"], stored, finder)
-        notes = base_notes.incoming(named, content, {**incoming, **copies})
+        if blocks.is_seeded(net):
+            notes = base_notes.incoming(named, content, {**incoming, **copies})
+        else:  # a stock net must not come to need the base
+            notes, copies = None, {}
         restore_trainer = trainer and saving.prepare(
             state_of(trainer), content.get("trainer"), stored, incoming
         )
     if not (trainer and saving.has_headroom(content["trainer"])):
+        weights = (param for param in incoming if isinstance(param, SeededWeight))
         warn_of_other_budget(
-            [(p.settings, w) for p, w in incoming.items() if isinstance(w, Matrix)]
+            [(p.settings, w) for p in weights if isinstance(w := incoming[p], Matrix)]
         )
 
     @uninterrupted
@@ -140,6 +153,22 @@ def _check_arguments(net: Any, trainer: Any) -> None:
         raise TypeError(f"trainer must be a gs.Trainer, not {type(trainer)}")
 
 
+def _matched(
+    named: dict[str, gluon.Parameter],
+    saved: Collection[str],
+    allow_missing: bool,
+    ignore_extra: bool,
+) -> dict[str, gluon.Parameter]:
+    """The net's Parameters that the file has."""
+    for name in () if allow_missing else named:
+        require(name in saved, f"{_OTHER}: it has no '{name}'; allow_missing=True skips that")
+    for name in () if ignore_extra else saved:
+        require(name in named, f"{_OTHER}: the net has no '{name}'; ignore_extra=True skips that")
+    matched = {name: param for name, param in named.items() if name in saved}
+    require(matched or not (named or saved), f"{_OTHER}: it has none of the net's Parameters")
+    return matched
+
+
 def _checked_values(
     named: dict[str, gluon.Parameter],
     saved: dict[str, Any],
@@ -147,22 +176,18 @@ def _checked_values(
     finder: bases.Finder,
 ) -> tuple[dict[gluon.Parameter, values.Value], dict[gluon.Parameter, Copied]]:
     """What each Parameter is to hold, and which of those are their base's values."""
-    other = "it is for another architecture"
-    for name in named:
-        require(name in saved, f"{other}: it has no '{name}'")
-    for name in saved:
-        require(name in named, f"{other}: the net has no '{name}'")
+    is_dense = not any("seeded" in item for item in saved.values())
     incoming, copies = {}, {}
     items: dict[gluon.Parameter, Any] = {}
     for name, param in named.items():
         if param in items:
-            require(saved[name] == items[param], f"{other}: '{name}' is shared only in the net")
+            require(saved[name] == items[param], f"{_OTHER}: '{name}' is shared only in the net")
             continue
         try:
             value = _value(saved[name], stored, bases.Own(origins.tensor(param), finder))
             if isinstance(value, Copied):
                 copies[param], value = value, value.values()
-            incoming[param] = values.checked(param, value, "the file")
+            incoming[param] = values.checked(param, value, "the file", is_dense)
         except ValueError as error:
             raise CheckpointError(f"'{name}': {error}") from None
         items[param] = saved[name]

@@ -10,11 +10,11 @@ import numpy as np
 import mxnet as mx
 from mxnet import gluon
 
-from .._mx import blocks, graph, parameter, statistics
-from ..core import Matrix
+from .._mx import arrays, blocks, graph, parameter, params_files, statistics, toolkit
+from ..core import MAX_ARRAY, Matrix
 from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
-from ..weight import SeededWeight, allowance
+from ..weight import SeededWeight, allowance, rebasing
 from ..weight.deferred import Deferred
 
 Value = Union[Matrix, np.ndarray, Deferred]
@@ -31,8 +31,11 @@ def value_of(param: gluon.Parameter) -> Value:
     return parameter.saved_values(param).asnumpy()
 
 
-def checked(param: gluon.Parameter, value: Value, source: str) -> Value:
-    """The value as the Parameter can take it, or a ValueError that says why it cannot."""
+def checked(param: gluon.Parameter, value: Value, source: str, is_dense: bool = False) -> Value:
+    """The value as the Parameter can take it, or a ValueError that says why it cannot.
+
+    If the whole source `is_dense`, an untrained weight starts from its values.
+    """
     known = value.shape if param.shape is None else param.shape
     if not fits(known, value.shape):
         raise ValueError(f"its shape is {known} in the net, and {value.shape} in {source}")
@@ -44,6 +47,16 @@ def checked(param: gluon.Parameter, value: Value, source: str) -> Value:
             raise ValueError("it is empty")
         if kind == "seeded" and param.settings.elastic:
             return Matrix.dense(value)
+        if kind == "seeded" and is_dense and (rebasing.is_untrained(param) or toolkit.is_running()):
+            count = len(param.slice) if param.is_ready else param.settings.first_count(value.shape)
+            is_full = count == value.size
+            return Matrix.dense(value) if is_full else rebasing.starting_from(param, value)
+    if kind == "dense" and isinstance(value, Matrix):
+        if np.dtype(param.dtype) != np.float32:
+            raise ValueError(f"it is {np.dtype(param.dtype)} in the net, and float32 in {source}")
+        if value.size > MAX_ARRAY:
+            raise ValueError("it is dense in the net, and too large for an NDArray")
+        return value
     if (kind == "seeded") != (
         value.seeded if isinstance(value, Deferred) else isinstance(value, Matrix)
     ):
@@ -63,8 +76,11 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
         where = param.list_ctx() if placed else contexts or [mx.cpu()]
         if isinstance(value, Deferred):
             value.give_to(param, where)
-        elif isinstance(value, Matrix):
+        elif isinstance(value, Matrix) and isinstance(param, SeededWeight):
             param.restore(value, where)
+        elif isinstance(value, Matrix):  # one at a time, so that they never all exist twice
+            parameter.load_array(param, arrays.view(params_files.built(value)), where)
+            param.data(where[0]).wait_to_read()
         else:
             parameter.load_array(param, value, where)
     statistics.note_load(values)
@@ -75,7 +91,8 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
     """Make `target` equal to `source`, a net of the same structure, without building a weight.
 
     Seeds, positions and deltas are copied, and so are ordinary Parameters. The target keeps its
-    own contexts and `grad_req`. It need not be initialized.
+    own contexts and `grad_req`. It need not be initialized. A stock target gets the dense
+    values, and an untrained seeded one takes a stock source's as its base.
 
     >>> import gluon_seeded as gs
     >>> online, target = (gs.nn.Dense(100, in_units=500) for _ in range(2))
@@ -92,12 +109,12 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
         raise ValueError(f"copy_weights: only one of the two nets has {', '.join(odd)}")
     parameter.refuse_if_showing(ours.values(), "copy weights into a net")
     origins: dict[gluon.Parameter, gluon.Parameter] = {}
-    values = {}
+    values, is_dense = {}, not blocks.is_seeded(source)
     for name, param in ours.items():
         try:
             if origins.setdefault(param, theirs[name]) is not theirs[name]:
                 raise ValueError("it is shared only in the target")
-            values[param] = checked(param, value_of(theirs[name]), "the source")
+            values[param] = checked(param, value_of(theirs[name]), "the source", is_dense)
         except ValueError as error:
             raise ValueError(f"copy_weights: '{name}': {error}") from None
     _copy(origins, values)
@@ -107,10 +124,14 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
 def _copy(
     origins: Mapping[gluon.Parameter, gluon.Parameter], values: Mapping[gluon.Parameter, Value]
 ) -> None:
-    weights = {p: o for p, o in origins.items() if isinstance(o, SeededWeight) and o.is_ready}
+    pairs = {p: o for p, o in origins.items() if isinstance(p, SeededWeight)}
+    weights = {p: o for p, o in pairs.items() if isinstance(o, SeededWeight) and o.is_ready}
     # Taken first, since the two nets may share weights.
     known = {p: (origin.allowance_of_copy(), origin.full_scale) for p, origin in weights.items()}
-    for param, origin in origins.items():
+    is_alike = all(
+        isinstance(p, SeededWeight) == isinstance(o, SeededWeight) for p, o in origins.items()
+    )
+    for param, origin in origins.items() if is_alike else ():
         notes = {k: v for k, v in vars(origin).items() if k in ("base_name", "base_values")}
         vars(param).update(notes)
     commit(values, next((origin.list_ctx() for origin in origins.values()), None))

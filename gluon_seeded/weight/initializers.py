@@ -15,8 +15,9 @@ from mxnet import init, nd
 
 from .._mx import arrays
 from .._mx.parameter import Pending
-from ..core import Matrix, Seeded
+from ..core import Base, Matrix, Seeded
 from ..kernels.generator import CONSTANT, NORMAL, UNIFORM
+from . import rebasing
 from .settings import Settings
 
 # Matched by exact type, since a subclass may compute anything.
@@ -44,20 +45,19 @@ def first(
     count, pinned = settings.count(name, shape), settings.track is not None
     # Gluon calls the net's initializer for every Parameter. A stock one defers to the Parameter's.
     overruled = type(init.create(asked.default_init)).__call__ is not init.Initializer.__call__
-    computable = is_computable(asked.init)
-    if count == math.prod(shape) and (overruled or not computable):
+    base: Base
+    if is_computable(asked.init) and not overruled:
+        kind, scale = _distribution(name, asked.init, shape)
+        base = Seeded(kind, seed, scale)
+    elif count == math.prod(shape):
         return Matrix.dense(_run(name, asked, shape), seed)._replace(pinned=pinned)
-    if not computable:
-        raise refusal(name, asked.init)
-    if overruled:
-        warnings.warn(
-            f"{name} is not tracked in full, so it keeps its own initializer, and "
-            f"{type(asked.default_init).__name__}.__call__ is not run on it.",
-            stacklevel=2,
-        )
-    kind, scale = _distribution(name, asked.init, shape)
+    elif (base := rebasing.base_of(name, _run(name, asked, shape), seed)).tensor:
+        # The same text for every weight, so that Python shows it once.
+        source = type(init.create(asked.default_init if overruled else asked.init)).__name__
+        message = f"No seed gives {source}'s values, so seeded weights keep them {rebasing.NOTICE}"
+        warnings.warn(message, stacklevel=1)
     positions = settings.positions(seed, count, shape)
-    return Matrix(Seeded(kind, seed, scale), shape, positions, np.zeros(count, np.float32), pinned)
+    return Matrix(base, shape, positions, np.zeros(count, np.float32), pinned)
 
 
 def scale_of(initializer: Any, shape: tuple[int, ...]) -> float | None:
@@ -99,14 +99,6 @@ def loads(text: str) -> init.Initializer:
     initializer = {kind.__name__: kind for kind in _SUPPORTED}[name](*arguments)
     _distribution("its weight", initializer, (1, 1))
     return initializer
-
-
-def refusal(name: str, initializer: Any) -> ValueError:
-    return ValueError(
-        f"{name}: this {type(init.create(initializer)).__name__} initializer cannot be computed "
-        "one position at a time. Use Uniform, Normal, Xavier, MSRAPrelu, Zero, One or a scalar "
-        "Constant, or track the weight in full with budget=1.0."
-    )
 
 
 def _distribution(name: str, initializer: Any, shape: tuple[int, ...]) -> tuple[int, float]:

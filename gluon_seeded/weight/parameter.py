@@ -21,7 +21,7 @@ from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
 from ..core.tensors import Find
 from ..files import CheckpointError, bases, record
-from . import initializers, materialize, pool, thawing
+from . import initializers, materialize, pool, rebasing, thawing
 from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget
 from .softening import share_left
@@ -228,7 +228,7 @@ class SeededWeight(parameter.Virtual):
                 self._merged(matrix.shape)
             elif values.dtype != np.float32 and not cast:
                 raise ValueError(f"the file holds {values.dtype}; pass cast_dtype=True")
-            elif (matrix := self._holding(values)).positions is not None:
+            elif (matrix := self._holding(values)).positions is not None and self.is_ready:
                 borrowed = len(matrix.delta) - len(self.slice)
         except ValueError as error:
             raise CheckpointError(f"Cannot load {self.name}: {error}") from None
@@ -252,13 +252,8 @@ class SeededWeight(parameter.Virtual):
         if count < values.size and parameter.pending(self):
             self.complete_shape(values.shape)
         try:
-            if count < values.size and self.is_ready:
-                return pool.holding(self, values)
             if count < values.size:
-                raise ValueError(
-                    f"{self.name} stores only some of its values, and has no seeded ones yet to "
-                    "compare these dense values with. For pretrained ones, give convert a base=."
-                )
+                return rebasing.holding(self, values)
         except ValueError:
             if not self.settings.elastic:
                 raise
@@ -347,9 +342,6 @@ class SeededWeight(parameter.Virtual):
             self.restore(first, asked.contexts)
             self.allowance = Allowance(len(first.delta))
             return
-        partial = isinstance(self.settings.budget, float) and self.settings.budget < 1
-        if partial and not initializers.is_computable(asked.init):
-            raise initializers.refusal(self.name, asked.init)
         self.seed = seed
         parameter.defer(self, asked)
 

@@ -35,7 +35,7 @@ def fail_at_the_last_layer(net, ctx):
     [
         lambda net: net.cast("float16"),
         lambda net: net.collect_params().setattr("dtype", "float64"),
-        lambda net: net.initialize(mx.init.Orthogonal(), force_reinit=True),
+        lambda net: net.initialize(Fails(), force_reinit=True),
         lambda net: fail_at_the_last_layer(net, mx.cpu()),
         lambda net: fail_at_the_last_layer(net, mx.cpu(1)),
     ],
@@ -44,7 +44,7 @@ def test_values_types_and_gradients_stay(fail):
     net = gs.convert(build(5), 0.5, exclude="0")
     net.initialize()
     before, stock = values(perturb(net)), copy_into(build(5), net)
-    with pytest.raises((TypeError, ValueError), match=r"float32 only|Orthogonal|no values"):
+    with pytest.raises((TypeError, ValueError), match=r"float32 only|no values"):
         fail(net)
     assert_equal(values(net), before)
     assert_twins(net, stock, noise(2, 5))
@@ -52,8 +52,10 @@ def test_values_types_and_gradients_stay(fail):
 
 def test_a_failed_initialize_can_be_made_again():
     net = gs.convert(build(5), 0.5, exclude="0")
-    with pytest.raises(ValueError, match="Orthogonal"):
-        net.initialize(mx.init.Orthogonal())
+    with pytest.raises(ValueError, match="no values"):
+        net[2].weight.init = Fails()
+        net.initialize()
+    net[2].weight.init = None
     net.initialize(mx.init.One())
     assert (net(noise(1, 5) * 0 + 1).asnumpy() == 5 * 6 * 7).all()
 

@@ -33,6 +33,11 @@ class Halved(gluon.Parameter):
         return super().data(ctx) / 2
 
 
+class Clipped(gluon.Parameter):
+    def grad(self, ctx=None):
+        return super().grad(ctx).clip(-1, 1)
+
+
 def halve(param):
     param.data = lambda ctx=None, data=param.data: data(ctx) / 2
 
@@ -40,7 +45,7 @@ def halve(param):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda param: setattr(param, "__class__", Halved), "Halved"),
+        (lambda param: setattr(param, "__class__", Clipped), "Clipped"),
         (halve, "data of .* is patched"),
         (lambda param: setattr(param, "seed", "mine"), "attribute seed"),
     ],

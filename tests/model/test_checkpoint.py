@@ -182,7 +182,7 @@ def test_dense_files(tmp_path):
     stock, path = mlp(gluon.nn), str(tmp_path / "f")
     stock.save_parameters(path)
     with pytest.raises(gs.CheckpointError, match=r"dense values.*pretrained"):
-        mlp(budget=0.3).load_parameters(path)
+        perturb(mlp(budget=0.3)).load_parameters(path)
     full = mlp(budget=1.0)
     full.load_parameters(path)
     assert_same_values(full, stock)

@@ -162,13 +162,12 @@ class Subclassed(init.Uniform):
         array[:] = 3
 
 
+@pytest.mark.parametrize("budget", [0.5, 1.0])
 @pytest.mark.parametrize("initializer", [init.Orthogonal(), Subclassed(), init.Constant(np.eye(6))])
-def test_other_initializers_need_a_full_weight(initializer):
-    with pytest.raises(ValueError, match=f"my_weight.*{type(initializer).__name__}.*budget=1.0"):
-        make((6, 6), init=initializer, budget=0.5)
+def test_other_initializers_run_as_in_gluon(initializer, budget):
     stock = gluon.Parameter("weight", shape=(6, 6), init=initializer)
     stock.initialize()
-    a, b = make((6, 6), init=initializer, budget=1.0).data(), stock.data()
+    a, b = make((6, 6), init=initializer, budget=budget).data(), stock.data()
     assert_close(nd.dot(a, a.T), nd.dot(b, b.T))
 
 
@@ -277,8 +276,6 @@ def test_delta_can_be_assigned():
     weight.delta = np.arange(3)
     weight.delta -= 1
     assert weight.delta.asnumpy().tolist() == [-1, 0, 1]
-    with pytest.raises(ValueError, match=r"weight\.grad\(\)"):
-        _ = weight.data().grad
 
 
 def test_writing_to_a_held_delta_does_not_race_with_backward():
@@ -294,12 +291,11 @@ def test_writing_to_a_held_delta_does_not_race_with_backward():
     assert_array_equal(*grads)
 
 
-def test_an_initializer_that_overrides_call_reaches_every_full_weight():
+def test_an_initializer_that_overrides_call_reaches_every_weight():
     class Sevens(init.Initializer):
         def __call__(self, name, array):
             array[:] = 7
 
     layer = gs.nn.Dense(9, in_units=9, budget=0.5, weight_initializer="ones")
-    with pytest.warns(UserWarning, match=f"{layer.weight.name}.*Sevens"):
-        layer.initialize(Sevens())
-    assert [np.unique(array).tolist() for array in values(layer)] == [[1], [7]]
+    layer.initialize(Sevens())
+    assert [np.unique(array).tolist() for array in values(layer)] == [[7], [7]]

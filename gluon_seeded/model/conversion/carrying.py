@@ -11,7 +11,7 @@ from typing import Any
 import mxnet as mx
 from mxnet.gluon import Block, Parameter
 
-from ..._mx import blocks, overrides, parameter
+from ..._mx import blocks, overrides, parameter, subclassed
 from ...nn.layer import twin_of
 from ...weight import SeededWeight, initializers
 from ...weight.settings import Settings
@@ -33,7 +33,7 @@ def attributes(param: Parameter) -> dict[str, Any]:
     return {name: value for name, value in added if name not in _NOTES and name not in ours}
 
 
-def obstacles(net: Block) -> dict[Parameter, str]:
+def obstacles(net: Block, custom: bool) -> dict[Parameter, str]:
     """The ordinary Parameters that do more than a seeded weight could, each with the reason."""
     params = [param for param in blocks.parameters(net) if not isinstance(param, SeededWeight)]
     overridden = (name for name in dir(Parameter) if _differs(name))
@@ -42,11 +42,11 @@ def obstacles(net: Block) -> dict[Parameter, str]:
     holders = Counter(key for param in params for key in overrides.array_ids(param))
     found = {}
     for param in params:
-        if reason := _obstacle(param):
+        if reason := _obstacle(param, custom):
             found[param] = reason
             for held in attributes(param).values():
                 if isinstance(held, Parameter):
-                    found.setdefault(held, f"{param.name}, which stays dense, refers to it")
+                    found.setdefault(held, "a Parameter that stays dense refers to it")
         elif any(holders[key] > 1 for key in overrides.array_ids(param)):
             found[param] = "another Parameter holds the same array"
     return found
@@ -56,27 +56,30 @@ def _differs(name: str) -> bool:
     return getattr(SeededWeight, name) is not getattr(Parameter, name)
 
 
-def _obstacle(param: Parameter) -> str | None:
+def _obstacle(param: Parameter, custom: bool) -> str | None:
     if isinstance(param, mx.gluon.Constant) or not overrides.is_differentiable(param):
         return "it is no weight matrix that learns"
     if type(param) is not Parameter:
-        return f"{param.name} is a {type(param).__name__}, whose behaviour a seeded weight lacks"
+        holds_others = any(isinstance(held, Parameter) for held in attributes(param).values())
+        if holds_others or not subclassed.changes_only_data(type(param), _reserved()):
+            return f"it has a {type(param).__name__}, whose behaviour a seeded weight lacks"
+        if not custom:
+            return f"{type(param).__name__} is no stock Parameter; pass custom=True"
     for name in attributes(param).keys() & _reserved():
         if hasattr(Parameter, name):
-            return f"the method {name} of {param.name} is patched"
-        return f"{param.name} has an attribute {name}, a name that seeded weights use"
+            return f"the method {name} of a Parameter is patched"
+        return f"a Parameter has an attribute {name}, a name that seeded weights use"
     return None
 
 
-def keep_pending(param: Parameter, weight: SeededWeight, finish: bool) -> None:
+def keep_pending(waiting: parameter.Pending | None, weight: SeededWeight, finish: bool) -> None:
     """Pass on an `initialize` call that is waiting for shapes.
 
     Unless `finish`, it waits for the first forward pass even if the shapes are known by now, so
     that another `initialize` can still take its place, as in Gluon.
     """
-    waiting = parameter.pending(param)
-    if waiting is None or not (len(weight.shape) == 1 or initializers.is_computable(waiting.init)):
-        return  # only `discard_weights` lets such an initializer come this far
+    if waiting is None:
+        return
     seed = weight.settings.seed
     weight.seed = initializers.draw_seed() if seed is None else seed
     parameter.defer(weight, waiting)
@@ -119,7 +122,7 @@ def redirect_references(net: Block, weights: Mapping[Parameter, SeededWeight]) -
 def check_plain(weight: SeededWeight) -> None:
     """Refuse a weight whose behaviour an ordinary Parameter would lack."""
     patched = [name for name in overrides.added(weight) if hasattr(Parameter, name)]
-    if patched or type(weight) is not SeededWeight:
+    if patched or not (type(weight) is SeededWeight or "_origin" in vars(type(weight))):
         cause = f"a patched method, {patched[0]}" if patched else "a class of your own"
         raise TypeError(f"to_dense: {weight.name} has {cause}, which a copy would lose")
 

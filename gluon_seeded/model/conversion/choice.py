@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,13 @@ from mxnet.gluon import Block, Parameter
 
 from ... import rnn  # noqa: F401 (importing it adds its classes to TWINS)
 from ..._mx import blocks, parameter
+from ...nn import symbol_block  # noqa: F401 (likewise)
 from ...nn.layer import TWINS, SeededLayer, is_bias, twin_of
 from ...weight import SeededWeight, initializers
-from . import carrying
+from . import carrying, exported
+from .report import is_matrix
+
+_NO_MATRIX = "it is no weight matrix that learns"
 
 
 class Choice(NamedTuple):
@@ -26,6 +30,9 @@ class Choice(NamedTuple):
     """The Parameters to seed, each with its first block's structural name and its name there."""
     reasons: dict[Parameter, str]
     """Why each other one stays."""
+
+    def is_bias(self, param: Parameter) -> bool:
+        return is_bias(self.parts[param][1]) and len(param.shape) == 1
 
 
 def named(net: Block, items: Any, argument: str) -> set[Block | Parameter]:
@@ -64,18 +71,38 @@ def parameters_named(net: Block, items: Any, argument: str, alone: bool = False)
 
 
 def choose(
-    net: Block, exclude: Any, custom: bool, discard_weights: bool, loaded: Collection[Parameter]
+    net: Block,
+    exclude: Any,
+    custom: bool,
+    may_have_values: bool,
+    loaded: Collection[Parameter],
+    redrawn: Mapping[Parameter, parameter.Pending],
 ) -> Choice:
-    """`loaded` Parameters will have a base, so their initializers do not matter."""
+    """`loaded` Parameters will have a base, and `redrawn` ones get new values from these calls."""
     everything = dict(blocks.walk(net))
     excluded = named(net, exclude, "exclude")
-    owned = {p for b in everything.values() for p in set(b.params.values()) - blocks.borrowed(b)}
-    obstacles = carrying.obstacles(net)
-    layers: dict[str, Block] = {}
+    owned = {p for block in everything.values() for p in _owned(block)}
+    obstacles, is_seeded = carrying.obstacles(net, custom), blocks.is_seeded(net)
+
+    def fault(block: Block, param: Parameter, part: str) -> str | None:
+        if not may_have_values and parameter.is_initialized(param):
+            earlier = getattr(param, "left_dense_because", "") if is_seeded else ""
+            if earlier and not earlier.endswith("custom=True"):
+                return earlier  # nothing about it is new
+            if isinstance(block, gluon.SymbolBlock) and not is_bias(part) and param not in redrawn:
+                return "a SymbolBlock has its values; pass base=True to train from them"
+        waiting = redrawn.get(param) or (None if may_have_values else parameter.pending(param))
+        needs_no_seed = is_bias(part) or param in loaded
+        return _fault(param, None if needs_no_seed else waiting.init if waiting else param.init)
+
     groups: list[tuple[str, dict[Parameter, str]]] = []  # each is seeded whole, or not at all
     reasons: dict[Parameter, str] = {}
     for path, block in _distinct(everything):
-        for group, reason in _groups(block, custom, discard_weights, loaded):
+        if isinstance(block, gluon.SymbolBlock) and block not in excluded:
+            exported.describe(block)
+        for group, reason in _groups(block, custom):
+            if reason != _NO_MATRIX:
+                reason = next(filter(None, (fault(block, *item) for item in group.items())), reason)
             reason = next((obstacles[param] for param in group if param in obstacles), reason)
             if block in excluded or excluded >= set(group):
                 reason = "excluded"
@@ -88,15 +115,28 @@ def choose(
             else:
                 groups.append((path, group))
     _spread_to_ties([group for _, group in groups], reasons)
-    groups = [(path, group) for path, group in groups if reasons.keys().isdisjoint(group)]
-    parts: dict[Parameter, tuple[str, str]] = {}
+    choice = Choice({}, {}, reasons)
     for path, group in groups:
-        block = everything[path]
-        if twin_of(type(block)) and set(group) == set(_layer_parts(block)):
-            layers[path] = block
-        for param, part in group.items():
-            parts.setdefault(param, (path, part))
-    return Choice(layers, parts, reasons)
+        if reasons.keys().isdisjoint(group):
+            _add(choice, path, everything[path], group)
+    return choice
+
+
+def _add(choice: Choice, path: str, block: Block, group: dict[Parameter, str]) -> None:
+    if isinstance(block, gluon.SymbolBlock):
+        if path not in choice.layers:
+            exported.check_runnable(block)
+        choice.layers[path] = block
+    elif twin_of(type(block)) and set(group) == set(_layer_parts(block)):
+        choice.layers[path] = block
+    for param, part in group.items():
+        choice.parts.setdefault(param, (path, part))
+
+
+def _owned(block: Block) -> set[Parameter]:
+    """A SymbolBlock borrows from the net that it was cut from, which is seldom kept."""
+    own = set(block.params.values())
+    return own if isinstance(block, gluon.SymbolBlock) else own - blocks.borrowed(block)
 
 
 def _spread_to_ties(groups: Iterable[Collection[Parameter]], reasons: dict[Parameter, str]) -> None:
@@ -124,9 +164,7 @@ def _distinct(everything: dict[str, Block]) -> list[tuple[str, Block]]:
     return [(path, block) for block, path in first.items()]
 
 
-def _groups(
-    block: Block, custom: bool, discard_weights: bool, loaded: Collection[Parameter]
-) -> Iterator[tuple[dict[Parameter, str], str | None]]:
+def _groups(block: Block, custom: bool) -> Iterator[tuple[dict[Parameter, str], str | None]]:
     """A block's ordinary Parameters with their names, in groups, each with any obstacle."""
     # A modifier cell shows its base cell's Parameters as its own.
     if isinstance(block, gluon.rnn.ModifierCell):
@@ -134,26 +172,18 @@ def _groups(
     names = {p: name.removeprefix(block.params.prefix) for name, p in block.params.items()}
     names.update({p: name for name, p in blocks.own_parameters(block).items() if p in names})
     ordinary = {p: name for p, name in names.items() if not isinstance(p, SeededWeight)}
-    is_stock, hint = (
-        type(block) in TWINS,
-        f"{type(block).__name__} is no stock layer; pass custom=True",
-    )
-    if twin_of(type(block)) and not isinstance(block, SeededLayer):
-        group = {p: part for p, part in _layer_parts(block).items() if p in ordinary}
-        faults = (
-            _fault(param, is_bias(part) or param in loaded, discard_weights)
-            for param, part in group.items()
-        )
-        yield group, next(filter(None, faults), None) or (None if is_stock or custom else hint)
-        ordinary = {param: name for param, name in ordinary.items() if param not in group}
+    is_graph = isinstance(block, gluon.SymbolBlock)
+    hint = f"{type(block).__name__} is no stock layer; pass custom=True"
+    whole = exported.layers(block) if is_graph else []
+    if twin_of(type(block)) and not is_graph and not isinstance(block, SeededLayer):
+        whole = [{p: part for p, part in _layer_parts(block).items() if p in ordinary}]
+    for group in whole:
+        yield group, None if type(block) in TWINS or is_graph or custom else hint
+    grouped = {param for group in whole for param in group}
     for param, name in ordinary.items():
-        if sum(n != 1 for n in param.shape or ()) < 2 or param.grad_req == "null":
-            yield {param: name}, "it is no weight matrix that learns"
-        elif isinstance(block, gluon.SymbolBlock):
-            yield {param: name}, "a SymbolBlock cannot be seeded"
-        else:
-            fault = _fault(param, param in loaded, discard_weights)
-            yield {param: name}, fault or (None if custom else hint)
+        if param not in grouped:
+            learns = is_matrix(param) and param.grad_req != "null"
+            yield {param: name}, _NO_MATRIX if not learns else None if is_graph or custom else hint
 
 
 def _layer_parts(layer: Block) -> dict[Parameter, str]:
@@ -165,13 +195,11 @@ def _layer_parts(layer: Block) -> dict[Parameter, str]:
     }
 
 
-def _fault(param: Parameter, needs_no_seed: bool, discard_weights: bool) -> str | None:
+def _fault(param: Parameter, init: Any) -> str | None:
     if np.dtype(param.dtype) != "float32":
         return f"it is {np.dtype(param.dtype)}, and seeded weights are float32"
     if parameter.is_sparse(param):
         return "it has sparse storage"
-    waiting = None if discard_weights else parameter.pending(param)
-    init = waiting.init if waiting else param.init
-    if init and not needs_no_seed and not initializers.is_computable(init):
+    if init and not initializers.is_computable(init):
         return f"its {type(mx.init.create(init)).__name__} initializer cannot be seeded"
     return None

@@ -10,18 +10,19 @@ import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.gluon import Block, Parameter
 
-from ..._mx import blocks, hybrid, parameter, rollback
+from ..._mx import blocks, drawn, hybrid, parameter, rollback
 from ...core.interrupts import uninterrupted
 from ...files.container import PathLike
 from ...kernels.generator import derive_seed
-from ...nn.layer import TWINS, is_bias, stand_in
+from ...nn.layer import TWINS, stand_in
 from ...tape import wrapper
 from ...weight import SeededWeight, pool
 from ...weight.settings import Settings, check_budget, check_seed
-from . import carrying, pretrained
+from . import carrying, pretrained, report
 from . import custom as own_code
 from .budget import first_budgets, plan
 from .choice import Choice, choose, parameters_named
+from .held import filled, refuse_to_lose, started_biases, without_values
 
 
 def convert(
@@ -41,10 +42,12 @@ def convert(
 ) -> Block:
     """Turn a net's stock layers into seeded ones, in place, and return it.
 
-    Initialize it next, unless an earlier `initialize` is still waiting for its shapes.
+    Initialize it next, unless an earlier `initialize` is still waiting for its shapes. Layers that
+    were initialized apart from the rest, as by a constructor, and have not changed since, are drawn
+    again from seeds. On a seeded net, it converts the stock layers that are left or have joined.
 
     Args:
-        net: A stock net, or one layer.
+        net: A stock net, one layer, or a SymbolBlock.
         budget: For all converted layers together, biases included: a float is a share of their
             values, an int a count. Smaller layers get a higher density.
         seed: Each layer's seed is derived from this and its structural name.
@@ -53,10 +56,11 @@ def convert(
         exclude: Blocks to leave alone, with their children, and Parameters: their names,
             their structural names ("features.0"), the objects, or classes of blocks.
         discard_weights: Convert even layers that are already initialized or loaded.
-        custom: Also seed subclasses of stock layers, and the weight matrices of your own Blocks.
-            Those are built for each forward pass, and released until backward.
+        custom: Also seed subclasses of stock layers and of Parameter, and the weight matrices of
+            your own Blocks. Those are built for each forward pass, and released until backward.
         base: Pretrained values to train from, in place of seeded ones: the path of a `.params` or
-            safetensors file, or True for the net's own. It then needs no `initialize`.
+            safetensors file, or True for the net's own. It then needs no `initialize`. With True,
+            layers that have no values are `new`.
         new: Blocks and Parameters, named as in `exclude`, that the base lacks. They are seeded.
         transposed: Those whose matrices the base holds transposed.
         rename: From a Parameter's structural name ("features.0.weight") to its name in the base.
@@ -76,11 +80,6 @@ def convert(
         raise TypeError(f"convert: net must be a Block, not {type(net).__name__}")
     budget = check_budget("convert", budget)
     seed = None if seed is None else check_seed("convert", seed)
-    if blocks.is_seeded(net):
-        warnings.warn(
-            "convert leaves seeded weights as they are; gs.set_budget changes their budget",
-            stacklevel=2,
-        )
     fresh, turned = (
         parameters_named(net, new, "new", alone=True),
         parameters_named(net, transposed, "transposed"),
@@ -90,20 +89,33 @@ def convert(
         raise ValueError(
             "convert: new, transposed, rename and allow_misfit describe a base, and there is none"
         )
+    blank = without_values(net) - fresh if base is True else set()
+    fresh, is_seeded = fresh | blank, blocks.is_seeded(net)
     if not budget and fresh:
         raise ValueError(
             "convert: budget=0 would freeze the new layers too; give the others grad_req 'null'"
         )
-    if has_base and blocks.is_seeded(net):
-        raise ValueError("convert: a base needs a net of stock layers, and this one is seeded")
-    loaded = set(blocks.first_names(net)) - fresh if has_base else set()
-    discard_weights = discard_weights or has_base
-    choice = choose(net, exclude, custom, discard_weights, loaded)
+    ordinary = {p for p in blocks.first_names(net) if not isinstance(p, SeededWeight)}
+    loaded = ordinary - fresh if has_base else set()
+    redrawn = {} if discard_weights else drawn.in_part_of(blocks.first_names(net), loaded)
     with rollback.undoing(rollback.parts(net)):
-        matches = {}
+        choice = choose(net, exclude, custom, discard_weights or has_base, loaded, redrawn)
+        if is_seeded and not choice.parts:
+            warnings.warn(
+                "convert leaves seeded weights as they are; gs.set_budget changes their budget",
+                stacklevel=2,
+            )
+        matches, kept = {}, set()
         if has_base:
-            matches = pretrained.match(net, base, rename, turned, fresh, choice.parts, allow_misfit)
-        kept = set() if discard_weights else _biases_to_keep(choice, budget)
+            # On a seeded net, a base is for what this call seeds, and for what has joined it since.
+            earlier = {p for p in ordinary if is_seeded and hasattr(p, "left_dense_because")}
+            scope = ordinary - (earlier - set(choice.parts))
+            arguments = base, rename, turned, fresh, choice.parts, allow_misfit
+            matches = pretrained.match(net, scope, *arguments)
+            kept = (started_biases(choice, redrawn) | filled(choice, blank)) & fresh
+        elif not discard_weights:
+            kept = started_biases(choice, redrawn) if budget else set()
+            refuse_to_lose(choice, {*kept, *redrawn})
         weights = _stand_ins(choice, seed)
         for param in loaded.intersection(matches, weights):
             weights[param].complete_shape(matches[param].shape)
@@ -112,8 +124,8 @@ def convert(
         if budget and weights:
             # What the user froze on a base needs no deltas.
             learning = [p for p in weights if p not in loaded or p.grad_req != "null"]
-            matrices = [weights[p] for p in learning if not _is_bias(choice, p)]
-            biases = [weights[p] for p in learning if _is_bias(choice, p)]
+            matrices = [weights[p] for p in learning if not choice.is_bias(p)]
+            biases = [weights[p] for p in learning if choice.is_bias(p)]
             fixed = [(max(bias.shape[0], 0),) * 2 for bias in biases]
             plan(matrices, budget, first_budgets("convert", budget, matrices, fixed))
             plan(biases, 1.0, None)
@@ -121,13 +133,14 @@ def convert(
             if param in kept:
                 carrying.keep_values(param, weight)
             elif param not in loaded:
-                carrying.keep_pending(param, weight, finish=has_base)
+                asked = redrawn.get(param) or parameter.pending(param)
+                carrying.keep_pending(asked, weight, finish=has_base or param in redrawn)
         firsts = {
             p: pretrained.first_values(weights.get(p), found)
             for p, found in matches.items()
             if p in loaded
         }
-        _report(net, choice.reasons)  # before the change, since a warning may be an error
+        report.left_dense(net, choice.reasons)  # before the change, since a warning may be an error
 
         def load() -> None:
             if has_base:
@@ -138,24 +151,6 @@ def convert(
     return net
 
 
-def _biases_to_keep(choice: Choice, budget: float) -> set[Parameter]:
-    """Refuse to lose values. `initialize` fills a bias at once, even while its weight waits."""
-    waiting = {path for param, (path, _) in choice.parts.items() if parameter.pending(param)}
-    held = [param for param in choice.parts if parameter.is_initialized(param)]
-    for param in sorted(held, key=lambda param: _is_bias(choice, param)):
-        if not (budget and _is_bias(choice, param) and choice.parts[param][0] in waiting):
-            raise ValueError(
-                f"convert: {param.name} already has values, and a seeded layer starts from its "
-                "seed. To train from them, pass base=True. Else convert before initializing, or "
-                "pass discard_weights=True."
-            )
-    return set(held)
-
-
-def _is_bias(choice: Choice, param: Parameter) -> bool:
-    return is_bias(choice.parts[param][1]) and len(param.shape) == 1
-
-
 def _stand_ins(choice: Choice, seed: int | None) -> dict[Parameter, SeededWeight]:
     weights = {}
     for param, (path, part) in choice.parts.items():
@@ -163,6 +158,7 @@ def _stand_ins(choice: Choice, seed: int | None) -> dict[Parameter, SeededWeight
         layer = choice.layers.get(path)
         elastic = layer is not None and own_code.seeded_class(layer.__class__).is_elastic(layer)
         weights[param] = stand_in(param, Settings(0, own, elastic=elastic))
+        weights[param].__class__ = own_code.weight_class(param.__class__)
         weights[param].__dict__.update(carrying.attributes(param))
     return weights
 
@@ -173,8 +169,9 @@ def _replace(
 ) -> None:
     inner = blocks.distinct(net)
     for block in inner:
-        is_own = type(block) not in TWINS and not isinstance(block, gluon.rnn.ModifierCell)
-        if is_own and not weights.keys().isdisjoint(block.params.values()):
+        own = weights.keys() & block.params.values()
+        builds = type(block) not in TWINS or any(type(param) is not Parameter for param in own)
+        if own and builds and not isinstance(block, (gluon.rnn.ModifierCell, gluon.SymbolBlock)):
             wrapper.wrap(block).releases = True
     for layer in choice.layers.values():
         layer.__class__ = own_code.seeded_class(layer.__class__)
@@ -190,20 +187,6 @@ def _replace(
     rollback.forget_shapes()
     load()
     carrying.redirect_references(net, weights)  # last, since it cannot be undone
-
-
-def _report(net: Block, reasons: dict[Parameter, str]) -> None:
-    layers = [block for _, block in blocks.walk(net) if type(block) in TWINS]
-    owners = {param: layer for layer in reversed(layers) for param in layer.params.values()}
-    surprises = []
-    for param, reason in reasons.items():
-        param.left_dense_because = reason
-        is_matrix = sum(n != 1 for n in param.shape or ()) > 1
-        if "excluded" not in reason and param.grad_req != "null" and is_matrix:
-            owner = f" of {owners[param].name}" if param in owners else ""
-            surprises.append(f"{param.name}{owner} ({reason})")
-    if surprises:
-        warnings.warn(f"convert left these dense: {'; '.join(surprises)}", stacklevel=3)
 
 
 def _settle_shapes(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from mxnet.gluon import Block
+from mxnet.gluon import Block, Parameter
 
 from ... import nn
-from ..._mx import blocks, layers
+from ..._mx import blocks, layers, subclassed
 from ...nn.layer import TWINS, SeededLayer, twin_of
-from ...nn.twin import PLAIN_TWINS, PlainLayer, Twin
+from ...nn.twin import PLAIN_TWINS, PlainLayer
+from ...weight import SeededWeight
 
 
 @functools.cache
@@ -18,8 +19,8 @@ def seeded_class(kind: Any) -> type[SeededLayer]:
     """The twin of a stock class. A user's subclass gets the twin between itself and that class."""
     twin = twin_of(kind)
     assert twin is not None
-    if kind in TWINS:
-        return twin
+    if kind in TWINS or issubclass(kind, twin):
+        return TWINS.get(kind, kind)
 
     def __reduce_ex__(self: Block, _: int) -> tuple:
         return blank, (kind,), vars(self)  # pickle cannot find this class by name
@@ -28,17 +29,23 @@ def seeded_class(kind: Any) -> type[SeededLayer]:
     return type(kind.__name__, (kind, twin), fields)
 
 
-def dense_class(kind: type[SeededLayer | Twin]) -> type:
-    """The class that a twin has once its weights are ordinary Parameters."""
-    if kind.__module__.startswith("gluon_seeded."):
-        return kind.stock
-    # A subclass that was written on a seeded layer stays one: given arrays, it runs the stock code.
-    return vars(kind).get("_origin", kind)
+@functools.cache
+def weight_class(kind: Any) -> type[SeededWeight]:
+    """The class of the seeded weight for a Parameter. A subclass's own `data` still runs."""
+    if kind is Parameter:
+        return SeededWeight
+
+    def __reduce_ex__(self: SeededWeight, _: int) -> tuple:
+        return blank, (kind,), self.__getstate__()
+
+    fields = {"__reduce_ex__": __reduce_ex__, "__module__": kind.__module__, "_origin": kind}
+    bases = kind, subclassed.Underneath, SeededWeight
+    return type(kind.__name__, bases, {**fields, "data": subclassed.data_of(kind)})
 
 
-def blank(kind: type) -> Block:
+def blank(kind: type) -> Block | SeededWeight:
     """For pickles: an instance of a user's class, once seeded, that has no attributes yet."""
-    return object.__new__(seeded_class(kind))
+    return object.__new__(weight_class(kind) if issubclass(kind, Parameter) else seeded_class(kind))
 
 
 blank.__module__ = "gluon_seeded"

@@ -24,6 +24,7 @@ from ...files.names import Names
 from ...weight import SeededWeight
 from ...weight.initializers import draw_seed
 from . import misfits, naming
+from .report import a_few
 
 
 class Match(NamedTuple):
@@ -39,6 +40,7 @@ class Match(NamedTuple):
 
 def match(
     net: Block,
+    scope: Collection[Parameter],
     base: PathLike | bool | None,
     rename: naming.Rename,
     transposed: Collection[Parameter],
@@ -46,8 +48,8 @@ def match(
     seeded: Collection[Parameter],
     allow_misfit: Iterable[str] | bool,
 ) -> dict[Parameter, Match]:
-    """Each Parameter's tensor, or one error that lists every misfit that is not `new`."""
-    names = naming.structural(net)
+    """The tensor of each Parameter in `scope`, or one error that lists every misfit."""
+    names = {param: own for param, own in naming.structural(net).items() if param in scope}
     if base is None or isinstance(base, bool):
         if rename or transposed:
             raise ValueError("convert: rename and transposed describe a file, and base is True")
@@ -91,7 +93,7 @@ def match(
             "\n  ".join([f"convert: the net does not fit {source}.{advice}", *faults, *doubts])
         )
     if left := misfits.worth_a_warning(unused):
-        warnings.warn(f"The net has no use for the base's {', '.join(left)}", stacklevel=3)
+        warnings.warn(f"The net has no use for the base's {a_few(left, 6)}", stacklevel=3)
     for found in matches.values():
         if found.tensor is not None:
             bases.used(found.tensor)
@@ -131,17 +133,21 @@ def load(
     placed = {
         p: p.list_ctx() for p in matches if parameter.is_initialized(p) or parameter.pending(p)
     }
-    contexts = next(iter(placed.values()), [mx.current_context()])
+    params = list(blocks.first_names(net))
+    ready = (p.list_ctx() for p in params if isinstance(p, SeededWeight) and p.is_ready)
+    contexts = next(iter([*placed.values(), *ready]), [mx.current_context()])
     has_file = any(found.tensor and found.tensor.model.origin for found in matches.values())
-    for param in blocks.first_names(net):  # a dense copy has the notes of its first base
+    is_first = {p for p in params if isinstance(p, SeededWeight)} <= set(weights.values())
+    for param in params if is_first else ():  # a dense copy has the notes of its first base
         param.base_values = None
         param.base_name = () if has_file and isinstance(param, gluon.Constant) else None
     for old, (names, tensor) in matches.items():
         param = weights.get(old, old)
         param.base_name = names.plain() if has_file else None
         if tensor is None:
-            del param.base_values
+            param.__dict__.pop("base_values", None)
         elif isinstance(value := firsts[old], Matrix):
+            param.base_values = None
             param.restore(value, contexts)
         else:
             parameter.load_array(param, value, placed.get(old, contexts))
@@ -174,7 +180,7 @@ def base_only(net: Block) -> Iterator[None]:
 def _show_base(net: Block, undo: contextlib.ExitStack) -> None:
     params = list(blocks.first_names(net))
     weights = [p for p in params if isinstance(p, SeededWeight) and p.is_ready]
-    weights = [weight for weight in weights if weight.slice.matrix.base.tensor]
+    weights = [w for w in weights if (t := origins.tensor(w)) and not bases.is_incidental(t)]
     ordinary = {
         p: values for p in params if (values := getattr(p, "base_values", None)) is not None
     }

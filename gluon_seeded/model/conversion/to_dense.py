@@ -12,7 +12,7 @@ from ...nn.twin import Twin
 from ...tape import wrapper
 from ...weight import SeededWeight
 from ...weight.materialize import materialize
-from . import carrying, custom
+from . import carrying
 
 
 def to_dense(net: Block) -> Block:
@@ -38,7 +38,7 @@ def to_dense(net: Block) -> Block:
             for name in {"log_variance", "bias_log_variance"} & set(blocks.own_parameters(block)):
                 blocks.remove_parameter(block, name)
         if isinstance(block, (SeededLayer, Twin)):
-            block.__class__ = custom.dense_class(type(block))
+            block.__class__ = blocks.original_class(type(block))
         wrapper.unwrap(block)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
@@ -60,4 +60,5 @@ def _as_parameter(weight: SeededWeight) -> Parameter:
         parameter.load_values(
             param, arrays.flavoured(materialize(weight.slice, contexts[0])), contexts
         )
+    param.__class__ = vars(type(weight)).get("_origin", Parameter)
     return param

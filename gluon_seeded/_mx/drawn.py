@@ -1,0 +1,62 @@
+"""Noting what `initialize` draws, so that `convert` can tell those values from any that matter."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+import mxnet as mx
+from mxnet.gluon import Parameter, ParameterDict
+
+from . import arrays
+from .parameter import Pending, holds_floats
+
+
+class _Draw(NamedTuple):
+    asked: Pending
+    checksum: tuple[int, int]
+    among: frozenset[str]
+    """The names of all the Parameters that the call covered."""
+
+
+_draws: weakref.WeakKeyDictionary[Parameter, _Draw] = weakref.WeakKeyDictionary()
+_DEFAULT = mx.init.Uniform()
+
+
+def initialize(
+    stock: Callable[..., None], params: ParameterDict, init: Any = _DEFAULT, *args: Any, **kw: Any
+) -> None:
+    before = {param: param._data for param in params.values()}
+    stock(params, init, *args, **kw)
+    among = frozenset(params.keys())
+    for param, old in before.items():
+        is_matrix = param._data is not old and len(param.shape or ()) > 1
+        if is_matrix and holds_floats(param, param.shape) and arrays.is_host(param._data[0].ctx):
+            asked = Pending(init if param.init is None else param.init, param.list_ctx(), init)
+            _draws[param] = _Draw(asked, arrays.checksum(arrays.writable(param._data[0])), among)
+
+
+def forget(params: Iterable[Parameter]) -> None:
+    """Values that have been saved may be relied on."""
+    for param in params:
+        _draws.pop(param, None)
+
+
+def in_part_of(
+    params: Collection[Parameter], skipped: Collection[Parameter]
+) -> dict[Parameter, Pending]:
+    """The matrices that still hold what was drawn for only a part of these Parameters.
+
+    That is how a constructor initializes the layers that it adds to a pretrained backbone.
+    """
+    names, found = {param.name for param in params}, {}
+    for param in params:
+        draw = None if param in skipped else _draws.get(param)
+        if draw is not None and param._data and not names <= draw.among:
+            sums = (arrays.checksum(np.ascontiguousarray(arrays.read(a))) for a in param._data)
+            if all(each == draw.checksum for each in sums):
+                found[param] = draw.asked._replace(contexts=param.list_ctx())
+    return found

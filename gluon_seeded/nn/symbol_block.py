@@ -1,0 +1,134 @@
+"""A `SymbolBlock` with seeded weights, which runs its graph one operator at a time."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet import gluon, nd
+from mxnet.gluon import Parameter
+
+from .._mx import parameter, symbols
+from .._mx.symbols import Entry, Graph, Node, Shape
+from ..tape.release import releasing
+from ..weight import SeededWeight
+from .graph_layers import layer_for
+from .layer import SeededLayer
+from .sequential import HybridSequential
+
+# Kept apart from the blocks, by their name scopes, so that no copy or pickle takes one along.
+_programs: weakref.WeakKeyDictionary[object, _Program] = weakref.WeakKeyDictionary()
+
+
+class SymbolBlock(SeededLayer, gluon.SymbolBlock):
+    """What `convert` makes of a `gluon.SymbolBlock`."""
+
+    @staticmethod
+    def is_elastic(layer: gluon.Block) -> bool:
+        return True
+
+    def adopt(self, weights: Mapping[Parameter, SeededWeight]) -> None:
+        super().adopt(weights)
+        symbols.forget_source(self)
+        nodes = Graph(self).nodes
+        tables = {nodes[node.inputs[1][0]].name for node in nodes if node.op == "Embedding"}
+        for weight in weights.values():
+            if weight.name in tables and self.params[weight.name] is weight:
+                weight.pool = "rows"
+
+    def forward(self, x: Any, *args: Any) -> Any:
+        if not isinstance(x, nd.NDArray):
+            return super().forward(x, *args)
+        inputs, params = symbols.flat_inputs(self, [x, *args]), dict(self.params.items())
+        for param in filter(parameter.pending, params.values()):
+            parameter.infer_and_finish(self, param, [x, *args])
+        program = _programs.get(self.name_scope())
+        if program is None or (program.params, program.is_numpy) != (params, mx.is_np_array()):
+            program = _programs[self.name_scope()] = _Program(Graph(self), params)
+        with x.ctx:
+            outputs = releasing(functools.partial(program.run, inputs, x.ctx))
+        return symbols.nested_outputs(self, outputs)
+
+
+class _Step(NamedTuple):
+    inputs: list[Entry]
+    work: Node | HybridSequential
+    """One of MXNet's operators, or layers of which each alone reads the last one's result."""
+
+
+class _Program:
+    def __init__(self, graph: Graph, params: dict[str, Parameter]) -> None:
+        self.params, self.is_numpy = params, mx.is_np_array()
+        self._graph, self._shapes = graph, functools.lru_cache(8)(self._infer_shapes)
+        self._infers_shapes = any(node.lacks_a_shape for node in graph.nodes)
+        self._steps: dict[int, _Step] = {}
+        """By the number of the node whose outputs each gives."""
+        readers = Counter(n for node in graph.nodes for n, _ in node.inputs)
+        readers.update(n for n, _ in graph.heads)
+        for number, node in enumerate(graph.nodes):
+            if node.op is None:
+                continue
+            if (layer := self._layer(node)) is None:
+                self._steps[number] = _Step(node.inputs, node)
+                continue
+            source = node.inputs[0][0]
+            step = self._steps.get(source)
+            if step and isinstance(step.work, gluon.Block) and readers[source] == 1:
+                del self._steps[source]
+            else:
+                step = _Step(node.inputs[:1], HybridSequential(prefix=""))
+            assert isinstance(step.work, HybridSequential)
+            step.work.add(layer)
+            self._steps[number] = step
+        self._last_readers = {n: last for last, step in self._steps.items() for n, _ in step.inputs}
+        self._last_readers.update((n, -1) for n, _ in graph.heads)
+
+    def _layer(self, node: Node) -> gluon.Block | None:
+        others = [self._graph.nodes[number] for number, _ in node.inputs[1:]]
+        if any(other.op or other.name not in self.params for other in others):
+            return None
+        return layer_for(node, [self.params[other.name] for other in others])
+
+    def _infer_shapes(self, *given: tuple[str, Shape]) -> dict[int, Shape]:
+        known = {**{name: param.shape for name, param in self.params.items()}, **dict(given)}
+        used = {node.name for node in self._graph.nodes if node.op is None}
+        return self._graph.inferred_shapes({name: known[name] for name in used})
+
+    def run(self, inputs: Sequence[nd.NDArray], ctx: mx.Context) -> list[nd.NDArray]:
+        given = dict(zip(self._graph.input_names, inputs))
+        results: dict[int, list[nd.NDArray]] = {}
+        sizes = ((name, array.shape) for name, array in given.items())
+        shapes = self._shapes(*sizes) if self._infers_shapes else {}
+
+        def value(number: int, index: int) -> nd.NDArray:
+            node = self._graph.nodes[number]
+            if node.op:
+                return results[number][index]
+            return given[node.name] if node.name in given else self.params[node.name].data(ctx)
+
+        for number, (entries, work) in self._steps.items():
+            arrays = [value(*entry) for entry in entries]
+            for source, _ in entries:
+                if self._last_readers[source] == number:
+                    results.pop(source, None)
+            if isinstance(work, Node):
+                results[number] = _call(work, arrays, shapes.get(number))
+            else:
+                results[number] = [work(arrays.pop())]
+        return [value(*head) for head in self._graph.heads]
+
+
+def _call(node: Node, inputs: list[nd.NDArray], shape: Shape | None) -> list[nd.NDArray]:
+    if node.op == "Deconvolution":  # through the patch that keeps its backward from crashing
+        sizes = "kernel", "stride", "pad", "dilate", "adj", "target_shape"
+        options: dict[str, Any] = {key: node.ints(key) for key in sizes if node.ints(key)}
+        options.update(num_filter=node.integer("num_filter"), no_bias=len(inputs) < 3)
+        function = mx.npx.deconvolution if mx.is_np_array() else nd.Deconvolution
+        return [function(*inputs, num_group=node.integer("num_group", 1), **options)]
+    if shape is not None:
+        node = node._replace(attrs={**node.attrs, "shape": str(shape)})
+    return symbols.invoke(node, inputs)

@@ -1,0 +1,82 @@
+"""Dense values that no seed gives and no budget holds. They become the weight's base."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+
+import numpy as np
+
+from .._mx import params_files, toolkit
+from ..core import Base, Matrix, Seeded, Stored, edits
+from ..files import bases, models
+from . import pool
+
+NOTICE = (
+    "on a base: a temporary file, which is written beside each checkpoint as "
+    "base-<hash>.safetensors"
+)
+_former: weakref.WeakKeyDictionary[pool.Member, Base] = weakref.WeakKeyDictionary()
+"""The bases that a toolkit's `set_data` has replaced. It may bring their values back."""
+
+
+def base_of(name: str, values: np.ndarray, seed: int) -> Base:
+    values = np.ascontiguousarray(values, np.float32)
+    if values.min() == values.max() and np.isfinite(values.flat[0]):
+        return Seeded.constant(float(values.flat[0]), seed)
+    tensor = models.spill([(name, values)], models.Incidental).tensors[name]
+    return Stored(bases.used(tensor), False, seed)
+
+
+def is_untrained(weight: pool.Member) -> bool:
+    return not weight.is_ready or not weight.slice.read().delta.any()
+
+
+def holding(weight: pool.Member, values: np.ndarray) -> Matrix:
+    """Dense values for a weight that tracks only some. It takes a base only where that is meant."""
+    if toolkit.is_running() and weight.is_ready and not params_files.is_loading():
+        return _within_own_entries(weight, values) or starting_from(weight, values)
+    try:
+        if weight.is_ready:
+            return pool.holding(weight, values)
+        raise ValueError(
+            f"{weight.name} stores only some of its values, and has no seeded ones yet to "
+            "compare these dense values with. For pretrained ones, give convert a base=."
+        )
+    except ValueError:
+        is_warm_start = params_files.is_loading_dense() and is_untrained(weight)
+        if not (is_warm_start or toolkit.is_running()):
+            raise
+    return starting_from(weight, values)
+
+
+def starting_from(weight: pool.Member, values: np.ndarray) -> Matrix:
+    """The values as a base, under the weight's positions and deltas of zero."""
+    if weight.is_ready:
+        w = weight.slice.matrix
+        if w.base.tensor is None:
+            _former[weight] = w.base
+        base = base_of(weight.name, values, w.base.seed)
+        matrix = w._replace(base=base, delta=np.zeros_like(w.delta))
+    else:
+        settings, shape, seed = weight.settings, values.shape, weight.settings.seed or 0
+        count, base = settings.count(weight.name, shape), base_of(weight.name, values, seed)
+        if base.tensor is not None and settings.seed is None:
+            base = Stored(base.tensor, False, int.from_bytes(base.tensor.digest[:8], "little"))
+        positions, is_pinned = settings.positions(base.seed, count, shape), bool(settings.track)
+        matrix = Matrix(base, shape, positions, np.zeros(count, np.float32), is_pinned)
+    if base.tensor is not None and not toolkit.is_running():
+        # The same text for every weight, so that Python shows it once.
+        advice = "To train from a file with no copy of it, give it to convert as base="
+        warnings.warn(f"Seeded weights keep these dense values {NOTICE}. {advice}", stacklevel=1)
+    return matrix
+
+
+def _within_own_entries(weight: pool.Member, values: np.ndarray) -> Matrix | None:
+    """A toolkit swaps an average in and out. No entry may move, or it loses its optimizer state."""
+    w = weight.slice.read()
+    for base in filter(None, (_former.get(weight), w.base)):
+        needed = edits.describing(w._replace(base=base), values)
+        if w.tracks(needed.indices).all():
+            return edits.at_positions(needed, w.indices)
+    return None
