@@ -83,6 +83,10 @@ def measure(name: str, side: str) -> Iterator[list[float]]:
         gs.convert(net, BUDGET, sample=x[:1])
     if side == "recomputed":
         net.apply(recompute_residual_blocks)
+    if side in ("compressed", "both"):
+        gs.compress_activations(net, bits=8)
+    if side in ("auto", "both"):
+        gs.recompute(net, auto=True)
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)
     arguments = net.collect_params(), "adam", {"learning_rate": 1e-4}

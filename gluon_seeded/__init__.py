@@ -35,6 +35,7 @@ else:
     from .model.saved_average import load_average
     from .model.summary import summary
     from .model.values import copy_weights
+    from .tape.compression import compress_activations
     from .tape.wrapper import Forward, recompute, regenerate  # noqa: F401 (pickles name Forward)
     from .training import Recipe, Trainer
     from .training.override import override_trainer
@@ -59,6 +60,7 @@ __all__ = [
     "Trainer",
     "backend",
     "base_only",
+    "compress_activations",
     "convert",
     "copy_weights",
     "get_weight",

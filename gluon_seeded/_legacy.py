@@ -93,7 +93,7 @@ def _releasing(block: gluon.Block) -> Forward:
 def _recomputing(block: gluon.Block, inner: Any, calls: list[int]) -> Forward:
     inner = upgraded(inner)
     forward = inner if isinstance(inner, Forward) else Forward(block, inner)
-    forward.needs_arrays, forward.calls = True, calls[0]
+    forward.recomputes, forward.calls = True, calls[0]
     return forward
 
 

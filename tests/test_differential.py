@@ -4,19 +4,22 @@ import copy
 import os
 
 import numpy as np
-from helpers import assert_close, copy_into, noise
+from helpers import Residual, assert_close, copy_into, noise
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import gluon_seeded as gs
+from gluon_seeded.model.conversion.custom import give_plain_twins
+from gluon_seeded.tape import saved
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 
 RATE, MOMENTUM, DECAY, BATCH = 0.05, 0.5, 0.01, 4
 BUDGETS = st.sampled_from([None, 0, 0.1, 0.5, 1.0])  # None is a stock layer
-PARTS = st.sampled_from(["conv", "tied", "fork", "norm", "pool"])
+PARTS = st.sampled_from(["conv", "tied", "fork", "norm", "pool", "residual", "residual"])
+MEMORY = st.sampled_from(["small", "shared", "recomputed", "stages"])
 ACTIONS = ["train"] * 4 + ["backward", "forward", "accumulate", "freeze", "zero", "inspect"]
 ACTIONS += ["save", "load", "parameters"]
 
@@ -35,6 +38,11 @@ class Net(gluon.Block):
         for part, budget in parts:
             if part == "norm":
                 self.body.add(gluon.nn.BatchNorm(in_channels=8))
+            elif part == "residual":
+                self.body.add(block := Residual(8))
+                for name in ("conv1", "conv2"):
+                    conv = layer("Conv2D", budget, 8, 3, **shape, use_bias=False)
+                    vars(block).pop(name), setattr(block, name, conv)
             elif part == "pool":
                 self.body.add(gluon.nn.MaxPool2D(ceil_mode=True))
             else:
@@ -66,8 +74,14 @@ class Watching(gs.Regrow):
 class Run:
     """The emulation takes the seeded net's choice of positions, and works out all else."""
 
-    def __init__(self, parts, head, interval, folder):
+    def __init__(self, parts, head, interval, memory, folder):
         self.net, self.stock = Net(parts, head, True), Net(parts, head, False)
+        if memory != "small":
+            give_plain_twins(self.net)
+        for block in self.net.body if memory == "recomputed" else ():
+            gs.recompute(block)
+        if memory == "stages":
+            gs.recompute(self.net, auto=True)
         self.net.initialize(mx.init.Xavier())
         self.net(self.batch(0))
         copy_into(self.stock, self.net)
@@ -181,13 +195,17 @@ class Run:
     parts=st.lists(st.tuples(PARTS, BUDGETS), min_size=1, max_size=4),
     head=st.sampled_from([0.1, 1.0]),
     interval=st.integers(1, 3),
+    memory=MEMORY,
     program=st.lists(
         st.tuples(st.sampled_from(ACTIONS), st.integers(0, 99)), min_size=6, max_size=16
     ),
 )
-def test_any_program_agrees_with_a_dense_emulation(tmp_path, parts, head, interval, program):
+def test_any_program_agrees_with_a_dense_emulation(
+    tmp_path, monkeypatch, parts, head, interval, memory, program
+):
     mx.random.seed(0)
-    run = Run(parts, head, interval, tmp_path)
+    monkeypatch.setattr(saved, "LARGE", 1 << 16 if memory == "small" else 1)
+    run = Run(parts, head, interval, memory, tmp_path)
     for action, number in [*program, ("train", 0)]:
         getattr(run, action)(number)
         run.compare()

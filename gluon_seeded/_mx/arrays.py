@@ -83,6 +83,10 @@ def writable(array: nd.NDArray) -> np.ndarray:
     return view(array)
 
 
+def size_in_bytes(array: nd.NDArray) -> int:
+    return array.size * np.dtype(array.dtype).itemsize
+
+
 def is_plain(x: Any) -> bool:
     """Whether this is a dense float32 array on the host, as the kernels need."""
     is_dense = isinstance(x, nd.NDArray) and not isinstance(x, nd.sparse.BaseSparseNDArray)

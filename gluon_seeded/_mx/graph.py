@@ -24,7 +24,7 @@ from mxnet import Context, autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
 from ..core.interrupts import uninterrupted
-from . import arrays, topology
+from . import arrays, memory, topology
 from .topology import Topology
 
 Gradients = Sequence[Optional[np.ndarray]]
@@ -59,6 +59,7 @@ _NULL, _ADD = 0, 3
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int)
 _nodes: dict[int, _Node] = {}
 _keys, _numbers = itertools.count(1), itertools.count(1)
+_last_key = _pass_number = 0
 _failures: list[BaseException] = []
 _turn = threading.RLock()
 _sweep = Sweep(0, True)
@@ -83,9 +84,10 @@ def record(
     If all are float32 and on the host, the `shapes` of outputs and inputs save asking for them.
     With the function that this returns, backward can leave jobs until a training pass has ended.
     """
+    global _last_key
     if len(_nodes) >= _collect_at:
         collect()
-    key = next(_keys)
+    key = _last_key = next(_keys)
     node = _nodes[key] = _Node(key, backward, shapes)
     check_call(
         _LIB.MXCustomFunctionRecord(
@@ -98,6 +100,23 @@ def record(
     )
     jobs, name = getattr(_replay, "jobs", _jobs), topology.name_of(outputs[0])
     return lambda job: jobs.append((name, job))
+
+
+def count_recorded() -> int:
+    """How many nodes of ours there have been."""
+    return _last_key
+
+
+def pass_number() -> int:
+    """How many times the program has begun to record."""
+    return _pass_number
+
+
+def enter_scope(stock: Callable[[Any], None], scope: Any) -> None:
+    global _pass_number
+    if scope._enter_is_record and _sweep_thread is None and not autograd.is_recording():
+        _pass_number += 1
+    stock(scope)
 
 
 def brought(variable: nd.NDArray, ctx: Context) -> nd.NDArray:
@@ -329,7 +348,8 @@ def _differentiate(node: _Node, heads: list[nd.NDArray], targets: Targets) -> No
         if req == _NULL:
             gradients.append(None)
         elif req != _ADD and on_host:
-            gradients.append(arrays.view(target, *form))
+            gradients.append(values := arrays.view(target, *form))
+            memory.use_huge_pages(values)
         else:
             gradients.append(np.zeros(target.shape, target.dtype))
     node.backward(given, gradients)

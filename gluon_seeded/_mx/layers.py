@@ -113,8 +113,11 @@ def is_convolution(block: gluon.Block) -> bool:
 
 def is_watched(block: gluon.Block) -> bool:
     """Whether somebody would miss this one block's call: it has a hook, or a method of its own."""
-    has_hooks = bool(block._forward_hooks or block._forward_pre_hooks)
-    return has_hooks or "forward" in vars(block) or _is_patched(block)
+    return has_hooks(block) or "forward" in vars(block) or _is_patched(block)
+
+
+def has_hooks(block: gluon.Block) -> bool:
+    return bool(block._forward_hooks or block._forward_pre_hooks)
 
 
 def _is_patched(block: gluon.Block) -> bool:

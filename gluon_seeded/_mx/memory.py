@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
+import re
 
 import numpy as np
 
@@ -30,11 +32,12 @@ def use_huge_pages(values: np.ndarray) -> None:
         _advise(values, mmap.MADV_HUGEPAGE)
 
 
-def resident() -> int:
-    """The process's resident bytes, or 0 on a system that does not tell."""
-    with contextlib.suppress(FileNotFoundError), open("/proc/self/statm", "rb", 0) as file:
-        return int(file.read(64).split()[1]) * mmap.PAGESIZE
-    return 0
+def room_below_peak() -> float:
+    """How many more bytes may become resident before the process sets a new peak."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/status", "rb", 0) as file:
+        if found := re.search(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)", file.read(4096)):
+            return 1024 * (int(found[1]) - int(found[2]))
+    return math.inf
 
 
 def release_freed() -> None:

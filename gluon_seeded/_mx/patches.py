@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from mxnet import nd, npx
+from mxnet import autograd, nd, npx
 from mxnet.base import _LIB
 from mxnet.gluon import Block, HybridBlock, Parameter, ParameterDict, Trainer
 
@@ -17,6 +17,8 @@ from . import blocks, containers, deconvolution, drawn, graph, hybrid, reading, 
 PATCHES: list[tuple[object, str, Callable[..., Any]]] = [
     # Our nodes run Python on MXNet's threads, so a pass must end before the program goes on.
     (_LIB, "MXAutogradBackwardEx", graph.backward_pass),
+    # Nothing else tells where one recorded pass ends and the next begins.
+    (autograd._RecordingStateScope, "__enter__", graph.enter_scope),
     # It clears Gluon's own arrays, and would miss the slices.
     (ParameterDict, "zero_grad", containers.zero_grad),
     # Loading must be whole or not at all, skip transient buffers, and build a stock net's weights.

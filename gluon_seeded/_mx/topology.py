@@ -27,6 +27,24 @@ def name_of(array: nd.NDArray) -> str | None:
     return (name.value or b"").decode()
 
 
+def producer(array: nd.NDArray) -> tuple[str, str]:
+    """The operator that made an array of the graph, and which of its results that is."""
+    entry = autograd.get_symbol(array)
+    return entry.attr("op_name"), entry.attr("_value_index")
+
+
+def derives_from(array: nd.NDArray, sources: Collection[str | None], by: Collection[str]) -> bool:
+    """Whether an array is one of these nodes', or comes from them alone by a few such operators."""
+
+    def follows(entry: symbol.Symbol, steps: int) -> bool:
+        if entry.name in sources:
+            return True
+        is_allowed = steps > 0 and entry.attr("op_name") in by
+        return is_allowed and all(follows(child, steps - 1) for child in entry.get_children())
+
+    return name_of(array) is not None and follows(autograd.get_symbol(array), 3)
+
+
 def is_leaf(name: str) -> bool:
     return not name.startswith("node_")
 

@@ -12,10 +12,10 @@ from typing import Any, Callable
 import numpy as np
 
 from . import paging, reference, threads
-from .interface import NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
+from .interface import GROUP, NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
 from .threads import thread_count
 
-__all__ = ["TILE", "Adam", "Base", "Weight", "position_dtype", "spans", "thread_count"]
+__all__ = ["GROUP", "TILE", "Adam", "Base", "Weight", "position_dtype", "spans", "thread_count"]
 
 
 _SPARSE_COST = (3, 200)
@@ -170,6 +170,16 @@ def passed(dy: np.ndarray, bits: np.ndarray, out: np.ndarray) -> np.ndarray:
     """out = the gradient of the input of a ReLU that has this `gate`"""
     _active.passed(dy.reshape(-1), bits, out.reshape(-1))
     return out
+
+
+def compress(x: np.ndarray, bits: int, seed: int, codes: np.ndarray, ranges: np.ndarray) -> None:
+    """Fill `codes` and `ranges`, each with a row for each group; see `reference.compress`."""
+    _active.compress(x.reshape(-1), bits, seed, codes, ranges)
+
+
+def expand(codes: np.ndarray, ranges: np.ndarray, bits: int, out: np.ndarray) -> None:
+    """The reverse of `compress`"""
+    _active.expand(codes, ranges, bits, out.reshape(-1))
 
 
 def peaks(values: np.ndarray, floor: float) -> np.ndarray:

@@ -92,12 +92,17 @@ def _walks(seed: int, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32) | np.uint32(1)
 
 
-def _shape(x: np.ndarray, kind: int, scale: float, out: np.ndarray) -> None:
-    """Hash the counters `x`, in place, and turn them into values."""
-    spare = out.view(np.uint32)
+def mix32(x: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
+    """Hash 32-bit counters in place."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         x ^= np.right_shift(x, np.uint32(shift), out=spare)
         x *= np.uint32(factor)
+    return x
+
+
+def _shape(x: np.ndarray, kind: int, scale: float, out: np.ndarray) -> None:
+    """Hash the counters `x`, in place, and turn them into values."""
+    mix32(x, out.view(np.uint32))
     if kind == UNIFORM:
         out[:] = x.view(np.int32)
         out *= np.float32(scale) * np.float32(2.0**-31)

@@ -9,6 +9,8 @@ import numpy as np
 
 TILE = 1 << 17
 """How many values of a weight, or of its dense gradient, exist at once."""
+GROUP = 256
+"""How many compressed values share a range."""
 NORM_ROWS = 32
 """Layer normalization sums its slopes by blocks of so many rows, whatever the count of threads."""
 FLOAT32, FLOAT16, BFLOAT16 = 3, 4, 5

@@ -16,6 +16,7 @@ from mxnet import autograd, gluon, nd, symbol
 
 from .._mx import arrays, blocks, copies, overrides, parameter
 from ..core.matrix import fits
+from ..tape import accounts
 from ..weight import SeededWeight, share
 from ..weight.settings import Settings, check_dtype
 
@@ -94,6 +95,7 @@ class SeededLayer(gluon.HybridBlock):
         blocks.replace_parameters(self, weights)
         _layers.add(self)
 
+    @accounts.owns_its_ops
     def forward(self, x: Any, *args: Any) -> Any:
         # HybridBlock.forward would call data() on every weight.
         own = blocks.own_parameters(self)

@@ -22,24 +22,6 @@ from .twin import PLAIN_TWINS, PlainLayer, Twin, has_dense_gradient
 _SEEDED = {Dense, *convolution.KINDS}
 
 
-class Sequential(Twin, gluon.nn.Sequential):
-    """`gluon.nn.Sequential`, which is faster on seeded layers."""
-
-    def forward(self, x: Any) -> Any:
-        if overrides.is_foreign(self.stock.forward):  # type: ignore[attr-defined]
-            return super().forward(x)
-        return _in_turn(blocks.children(self), x)
-
-
-class HybridSequential(Twin, gluon.nn.HybridSequential):
-    """`gluon.nn.HybridSequential`, which is faster on seeded layers."""
-
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
-        if overrides.changes_forward(self.stock):
-            return super().hybrid_forward(F, x)
-        return _in_turn(blocks.children(self), x)
-
-
 def _in_turn(children: Iterable[gluon.Block], x: Any) -> Any:
     """What calling each child on the last one's result gives."""
     queue = deque(children)
@@ -50,6 +32,28 @@ def _in_turn(children: Iterable[gluon.Block], x: Any) -> Any:
         elif queue:
             x = queue.popleft()(x)
     return x
+
+
+class Sequential(Twin, gluon.nn.Sequential):
+    """`gluon.nn.Sequential`, which is faster on seeded layers."""
+
+    in_turn = staticmethod(_in_turn)
+
+    def forward(self, x: Any) -> Any:
+        if overrides.is_foreign(self.stock.forward):  # type: ignore[attr-defined]
+            return super().forward(x)
+        return _in_turn(blocks.children(self), x)
+
+
+class HybridSequential(Twin, gluon.nn.HybridSequential):
+    """`gluon.nn.HybridSequential`, which is faster on seeded layers."""
+
+    in_turn = staticmethod(_in_turn)
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        if overrides.changes_forward(self.stock):
+            return super().hybrid_forward(F, x)
+        return _in_turn(blocks.children(self), x)
 
 
 def _take_series(queue: deque[gluon.Block], x: nd.NDArray, shape: Shape) -> list[Op]:
@@ -95,7 +99,7 @@ def _take_op(
     else:
         op, bounds = ops.Reshape((shape[0], math.prod(shape[1:]))), LINEAR
     if op:
-        queue.popleft()
+        op.layer = queue.popleft()
         if act is not None:
             queue.appendleft(act)
         if bounds is not LINEAR:

@@ -12,7 +12,7 @@ from mxnet import gluon, nd
 from .. import ops
 from .._mx import arrays, layers
 from ..ops.normalization import LINEAR, Bounds
-from ..tape import Op, Shape, saved
+from ..tape import Op, Shape, accounts, saved
 
 PLAIN_TWINS: dict[type, type[Twin]] = {}
 """The twin of each such stock class."""
@@ -53,6 +53,7 @@ class PlainLayer(Twin):
     def repays_a_node(self, shape: Shape) -> bool:
         return math.prod(shape) >= saved.LARGE
 
+    @accounts.owns_its_ops
     def forward(self, x: Any, *args: Any) -> Any:
         is_ours = not args and arrays.is_plain(x) and self.repays_a_node(shape := x.shape)
         is_ours = is_ours and all(shape) and layers.runs_stock_code(self) and has_dense_gradient(x)

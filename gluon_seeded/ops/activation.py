@@ -18,13 +18,18 @@ class Relu(Op):
         self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]
     ) -> Saved | None:
         (x,), (y,) = inputs, outputs
-        call.save(gate=kernels.gate(x.array, y))
-        return Remade(x.saved, y.shape, kernels.gate) if isinstance(x.saved, Remade) else None
+        call.save(gate=(gate := kernels.gate(x.array, y)))
+        return gated(x.saved, y.shape, gate) if isinstance(x.saved, Remade) else None
 
     def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
         if gradients[0] is not None:
             kernels.passed(heads[0], call.saved.gate, gradients[0])
         return []
+
+
+def gated(x: Saved, shape: Shape, gate: np.ndarray) -> Saved:
+    """A ReLU's output, remade by its gate: the maximum of a compressed input would be biased."""
+    return Remade(x, shape, lambda values, out: kernels.passed(values, gate, out))
 
 
 def save_gate(call: Call, y: np.ndarray) -> None:

@@ -23,7 +23,9 @@ def _with_moves(ops: Sequence[Op], shape: Shape) -> Iterator[Op]:
     batch_last = False
     for op in ops:
         if op.batch_last != batch_last:
-            yield _MoveBatch(shape, op.batch_last)
+            move = _MoveBatch(shape, op.batch_last)
+            move.layer = op.layer
+            yield move
         yield op
         shape, batch_last = op.shapes[0], op.batch_last
     if batch_last:

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from .. import kernels
 from .._mx import arrays, graph
 from .._mx.topology import Topology
 from ..tape import Call, Gradients, Op, Remade, Saved, Shape, Sources, Value
+from .activation import before_gate, gated
 from .window import planes
 
 Bounds = tuple[float, float]
@@ -39,26 +41,51 @@ class BatchNorm(Op):
     ) -> None:
         self.shapes, self.batch_last, self._planes = [shape], batch_last, planes(shape, batch_last)
         self.vectors, self._running = [v.as_nd_ndarray() for v in vectors[:2]], vectors[2:]
-        self._momentum, self._settings = momentum, (epsilon, bounds)
+        self._momentum, self._epsilon, self._bounds = momentum, epsilon, bounds
 
-    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> Saved:
+    def forward(
+        self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]
+    ) -> Saved | None:
         (x,), (y,), flat = inputs, outputs, self._planes
-        settings = call.vectors[0], call.vectors[1], *self._settings
-        moments = kernels.batch_norm(x.array.reshape(flat), *settings, y.reshape(flat))
-        call.save(x=x, moments=moments)
         if _pending.setdefault(id(self._running[0]), self) is not self:
             graph.inspectors.add(self)
+        self._is_compressed = call.compresses and y.size >= kernels.GROUP
+        if self._is_compressed:
+            return self._forward_compressed(call, x.array.reshape(flat), y)
+        settings = call.vectors[0], call.vectors[1], self._epsilon, self._bounds
+        moments = kernels.batch_norm(x.array.reshape(flat), *settings, y.reshape(flat))
+        call.save(x=x, moments=moments)
+        return Remade(x.saved, y.shape, partial(_normalize, flat, *settings, moments))
 
-        def remake(x: np.ndarray, y: np.ndarray) -> None:
-            kernels.normalize(x.reshape(flat), *settings, moments, y.reshape(flat))
-
-        return Remade(x.saved, y.shape, remake)
+    def _forward_compressed(self, call: Call, x: np.ndarray, y: np.ndarray) -> Saved | None:
+        """It saves x standardized, or a wide channel would drown its neighbour, and exact gates."""
+        (gamma, beta), unit, out = call.vectors, _unit(len(call.vectors[0])), y.reshape(x.shape)
+        moments = kernels.batch_norm(x, unit[1], unit[0], self._epsilon, LINEAR, out)
+        call.save(x=Value.kept(out), moments=moments)
+        kernels.normalize(x, gamma, beta, self._epsilon, LINEAR, moments, out)
+        linear = partial(_normalize, x.shape, gamma, beta, 0.0, LINEAR, unit)
+        remade = Remade(call.saved.x, y.shape, linear)
+        if self._bounds is LINEAR:
+            return remade
+        if self._bounds is RELU:
+            call.save(gate=kernels.gate(y, y))
+            return gated(remade, y.shape, call.saved.gate)
+        low, high = self._bounds
+        call.save(gate=np.packbits((y >= low) & (y <= high), bitorder="little"))
+        np.clip(y, low, high, out=y)
+        return None
 
     def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
-        x, moments = call.saved.x.load().reshape(self._planes), call.saved.moments
+        (gamma, beta), moments = call.vectors, call.saved.moments
         dy, dx = (a if a is None else a.reshape(self._planes) for a in (*heads, *gradients))
-        settings = call.vectors[0], call.vectors[1], *self._settings
-        _fill(call.slopes, kernels.batch_norm_backward(x, *settings, moments, dy, dx))
+        if self._is_compressed:
+            dy = dy if self._bounds is LINEAR else before_gate(call, dy)  # type: ignore[arg-type]
+            x, scale = call.saved.x.load(dx), gamma / np.sqrt(moments[1] + self._epsilon)
+            settings = scale, beta, 0.0, LINEAR, _unit(len(gamma))
+        else:
+            x = call.saved.x.load().reshape(self._planes)
+            settings = gamma, beta, self._epsilon, self._bounds, moments
+        _fill(call.slopes, kernels.batch_norm_backward(x, *settings, dy, dx))
         call.after_pass(partial(_blend, self._running, moments, self._momentum))  # as MXNet does
         return []
 
@@ -74,7 +101,9 @@ class LayerNorm(Op):
         self.shapes, self.vectors = [shape], [vector.as_nd_ndarray() for vector in vectors]
         self._rows, self._epsilon = (math.prod(shape[:-1]), shape[-1]), epsilon
 
-    def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> Saved:
+    def forward(
+        self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]
+    ) -> Saved | None:
         (x,), (y,), (gamma, beta) = inputs, outputs, call.vectors
         rows, epsilon = self._rows, self._epsilon
 
@@ -82,7 +111,7 @@ class LayerNorm(Op):
             return kernels.layer_norm(x.reshape(rows), gamma, beta, epsilon, y.reshape(rows))
 
         call.save(x=x, moments=make(x.array, y))
-        return Remade(x.saved, y.shape, make)
+        return None if call.compresses else Remade(x.saved, y.shape, make)  # it is not linear
 
     def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
         x, moments = call.saved.x.load().reshape(self._rows), call.saved.moments
@@ -90,6 +119,16 @@ class LayerNorm(Op):
         gamma = call.vectors[0]
         _fill(call.slopes, kernels.layer_norm_backward(x, gamma, self._epsilon, moments, dy, dx))
         return []
+
+
+def _unit(channels: int) -> np.ndarray:
+    """The means and variances of standardized channels."""
+    return np.repeat(np.float32([[0], [1]]), channels, 1)  # type: ignore[arg-type]
+
+
+def _normalize(flat: Shape, *more: Any) -> None:
+    *settings, x, y = more
+    kernels.normalize(x.reshape(flat), *settings, y.reshape(flat))
 
 
 def _fill(targets: Gradients, found: np.ndarray) -> None:

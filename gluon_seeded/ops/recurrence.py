@@ -15,6 +15,7 @@ from .._mx import arrays
 from ..core import Matrix
 from ..core.sources import Outer, Whole
 from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers
+from ..tape.saved import Kept
 from ..weight.storage import Slice
 from . import device, small_lstm
 from .cells import Elman, Gru, Lstm
@@ -94,13 +95,18 @@ class _Recurrence(Op):
         y[self._order] = results.swapaxes(1, 2)
         for last, state in zip(lasts, states):
             last[0] = state[-1].T
-        call.save(gates=gates, states=states, hidden=hidden, notes=notes)
+        # Some cells' backward compares these with a threshold, which needs them exact.
+        is_elman = isinstance(self._cell, Elman)
+        form = Kept if is_elman or getattr(self._cell, "clip", None) else Value.kept
+        call.save(gates=form(gates), **{f"state{n}": form(s) for n, s in enumerate(states)})
+        call.save(hidden=hidden if h2r else [], notes=[] if is_elman else notes)
         if call.learns[0]:
             call.save(x=x)
 
     def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
         (dx, *d_firsts), (i2h, _, h2h, _, *h2r), saved = gradients, call.matrices, call.saved
-        ctx, ended, gates, olds = call.ctx, self._ended, saved.gates, list(zip(*saved.states))
+        states = [getattr(saved, f"state{number}").load() for number in range(len(d_firsts))]
+        ctx, ended, gates, olds = call.ctx, self._ended, saved.gates.load(), list(zip(*states))
         d_outputs = np.array(heads[0][self._order].swapaxes(1, 2), order="C")
         carried = [np.array(head[0].T, order="C") for head in heads[1:]]
         d_gates = _empty(*gates.shape)
@@ -117,7 +123,8 @@ class _Recurrence(Op):
             if h2r:
                 unproject[0](due[0], inner := np.empty_like(saved.hidden[t]), None)
                 due[0] = inner
-            fed, direct = self._cell.backward(gates[t], saved.notes[t], olds[t], due, d_gates[t])
+            note = saved.notes[t] if saved.notes else gates[t]
+            fed, direct = self._cell.backward(gates[t], note, olds[t], due, d_gates[t])
             if d_fed is not d_gates:
                 d_fed[t] = fed
             earlier: list[Any] = [_empty(*carried[0].shape), *direct[1:]]
@@ -139,9 +146,9 @@ class _Recurrence(Op):
             if call.learns[0]
             else None,
             d_bias,
-            Outer(d_fed.swapaxes(0, 1), saved.states[0][:-1].swapaxes(0, 1)),
+            Outer(d_fed.swapaxes(0, 1), states[0][:-1].swapaxes(0, 1)),
             d_bias if d_fed is d_gates else Whole(d_fed.sum(0).sum(1)),
-            Outer(d_outputs.swapaxes(0, 1), saved.hidden.swapaxes(0, 1)),
+            Outer(d_outputs.swapaxes(0, 1), saved.hidden.swapaxes(0, 1)) if h2r else None,
         ]
 
     def _by_unit(self, sequence: np.ndarray) -> np.ndarray:

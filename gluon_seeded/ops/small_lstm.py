@@ -37,17 +37,19 @@ class SmallLstm(Op):
         kernels.lstm_run(transposed, gates, memory, squashed[1:], hidden)
         y[self._order] = hidden[1:]
         lasts[0][0], lasts[1][0] = hidden[-1], memory[-1]
-        call.save(gates=gates, hidden=hidden, memory=memory, squashed=squashed[1:])
+        kept = {"gates": gates, "hidden": hidden, "memory": memory, "squashed": squashed[1:]}
+        call.save(**{name: Value.kept(array) for name, array in kept.items()})
         if call.learns[0]:
             call.save(x=x)
 
     def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
         (dx, *d_firsts), (i2h, _, h2h, _), saved = gradients, call.matrices, call.saved
-        d_gates, carried = buffers.empty(saved.gates.shape), np.concatenate(heads[1:])
+        gates = saved.gates.load()
+        d_gates, carried = buffers.empty(gates.shape), np.concatenate(heads[1:])
         d_outputs = np.ascontiguousarray(heads[0][self._order])
         weight = kernels.rows(h2h, slice(0, h2h.rows))
         kernels.lstm_run_back(
-            weight, saved.gates, saved.memory, saved.squashed, d_outputs, carried, d_gates
+            weight, gates, saved.memory.load(), saved.squashed.load(), d_outputs, carried, d_gates
         )
         if dx is not None:
             kernels.matmul(i2h, _by_unit(d_gates), _by_unit(dx[self._order]), transposed=True)
@@ -56,7 +58,7 @@ class SmallLstm(Op):
                 target[0] = part
         d_bias, factor = Whole(np.einsum("tbg->g", d_gates)), _by_unit(d_gates)
         d_i2h = Outer(factor, _by_unit(saved.x.load()[self._order])) if call.learns[0] else None
-        return [d_i2h, d_bias, Outer(factor, _by_unit(saved.hidden[:-1])), d_bias]
+        return [d_i2h, d_bias, Outer(factor, _by_unit(saved.hidden.load()[:-1])), d_bias]
 
 
 def _by_unit(sequence: np.ndarray) -> np.ndarray:

@@ -57,7 +57,6 @@ _regions: list[_Region] = []
 _lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
 # An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
 _returned: deque[weakref.ref] = deque()
-_ceiling = 0  # a little over the most bytes that the process has needed
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire,
@@ -116,10 +115,6 @@ def make_room(size: int) -> None:
 
     Freed pages, ours and malloc's, make the next step faster. But neither can use the other's.
     """
-    global _ceiling
     for give_back in (release, memory.release_freed):
-        if memory.resident() + size <= _ceiling:
-            return
-        give_back()
-    needed = memory.resident() + size
-    _ceiling = max(_ceiling, needed + needed // 64)
+        if memory.room_below_peak() < size:
+            give_back()

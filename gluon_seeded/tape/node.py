@@ -14,11 +14,11 @@ from mxnet import autograd, nd
 
 from .._mx import arrays, graph, threads, topology
 from ..weight.use import Use
-from . import buffers, inputs, saved
+from . import accounts, buffers, compression, inputs, layouts, saved
 from .op import Call, Gradients, Op, Shape
 from .saved import Kept, Saved, Value
 
-_NEIGHBOURS = 4  # arrays that a sum and a ReLU take on the way back
+_TEMPORARIES = 4  # arrays that an op may take, or the stock sum and ReLU beside a node
 
 
 def run(
@@ -32,13 +32,17 @@ def run(
     ctx, is_recorded = ctx or given[0].ctx, autograd.is_recording()
     uses = [[Use(weight, ctx, is_recorded) for weight in op.weights] for op in ops]
     ctx = next((own[0].ctx for own in uses if own), ctx)
-    values = [inputs.read(x, is_recorded) for x in given] if ops[0].reads_inputs else []
+    running = accounts.running_layer()
+    layers = [running if op.layer is None else op.layer for op in ops]
+    reads = given if ops[0].reads_inputs else ()
+    values = [inputs.read(x, is_recorded, compression.bits_of(layers[0]) < 32) for x in reads]
     node = _Node([value.array.shape for value in values] or [x.shape for x in given])
     firsts = [value.saved for value in values] if is_recorded else []
-    for op, own in zip(ops, uses):
-        node.make_room(op)
+    for op, own, layer in zip(ops, uses, layers):
+        _make_room(op.shapes[0], *(value.array.shape for value in values))
         vectors = [saved.copied(vector, vector.shape) for vector in op.vectors]
-        call = Call(ctx, [u.matrix() for u in own], vectors, [u.learns for u in own], is_recorded)
+        matrices, learns = [use.matrix() for use in own], [use.learns for use in own]
+        call = Call(ctx, matrices, vectors, learns, is_recorded, layer)
         if op is ops[-1]:
             results, outputs = zip(*(arrays.allocate(shape, ctx) for shape in op.shapes))
         else:
@@ -55,6 +59,7 @@ def run(
             inputs.share_snapshot(x, first)
     del values, firsts
     buffers.collect()
+    _make_room(op.shapes[0])
     return results
 
 
@@ -70,13 +75,7 @@ class _Node:
     def __init__(self, input_shapes: list[Shape]) -> None:
         self.steps: list[_Step] = []
         self._input_shapes = input_shapes
-        self._input_size = math.prod(input_shapes[0]) if input_shapes else 0
         self._origin: inputs.Origin | None = None
-
-    def make_room(self, op: Op) -> None:
-        """For an op's own arrays, and for those of the stock operators beside this node."""
-        if (count := max(math.prod(op.shapes[0]), self._input_size)) >= 4 * saved.LARGE:
-            buffers.make_room(_NEIGHBOURS * 4 * count)
 
     def record(
         self, given: Sequence[nd.NDArray], results: list[nd.NDArray], matrix: bool
@@ -103,7 +102,8 @@ class _Node:
         """Let later nodes know the result as ours."""
         is_worthwhile = len(results) == 1 and outputs[0].size >= saved.LARGE
         if is_worthwhile and topology.name_of(results[0]):
-            self._origin = inputs.Origin(results[0], outputs[0], remade)
+            layouts.vouch_for(results[0])
+            self._origin = inputs.Origin(results[0], outputs[0], remade) if remade else None
 
     def _backward(self, heads: Sequence[np.ndarray], gradients: Gradients) -> None:
         """Last op first. Each one's gradients and saved values are freed before the next runs."""
@@ -111,7 +111,8 @@ class _Node:
         end, is_final = len(gradients), not graph.is_retained()
         for number in reversed(range(len(self.steps))):
             op, call, uses = self.steps[number]
-            self.make_room(op)
+            before = self.steps[number - 1].op.shapes if number else self._input_shapes
+            _make_room(op.shapes[0], *before)
             start = end - len(op.vectors) - sum(len(use.shapes) for use in uses)
             rest = iter(gradients[start:end])
             targets = [list(itertools.islice(rest, len(use.shapes))) for use in uses]
@@ -132,6 +133,13 @@ class _Node:
             heads, end = dxs, start  # type: ignore[assignment]
         if is_final:
             self.steps, self._origin = [], None
+        del heads, dxs
+        _make_room(*self._input_shapes)
+
+
+def _make_room(*shapes: Shape) -> None:
+    if (count := max(map(math.prod, shapes), default=0)) >= 4 * saved.LARGE:
+        buffers.make_room(_TEMPORARIES * 4 * count)
 
 
 def _hand_over(uses: list[Use], sources: Sequence, targets: list[list]) -> None:

@@ -5,21 +5,23 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Callable, Optional
+from typing import Any, Callable, Optional, Union
 
 import numpy as np
 
 import mxnet as mx
-from mxnet import nd
+from mxnet import gluon, nd
 
 from .._mx.graph import Gradients
 from ..core import Matrix
 from ..core.sources import Source
 from ..weight.storage import Slice
+from . import accounts, compression
 from .saved import Saved, Value
 
 Shape = tuple[int, ...]
 Sources = Sequence[Optional[Source]]
+Savable = Union[Value, Saved, np.ndarray, Sequence[np.ndarray]]
 
 
 class Call:
@@ -37,21 +39,40 @@ class Call:
         vectors: Sequence[np.ndarray],
         learns: Sequence[bool],
         is_recorded: bool,
+        layer: gluon.Block | None,
     ) -> None:
-        self.ctx, self.matrices, self.vectors, self.is_recorded = (
-            ctx,
-            matrices,
-            vectors,
-            is_recorded,
-        )
+        self.ctx, self.matrices, self.vectors = ctx, matrices, vectors
+        self.is_recorded, self._layer = is_recorded, layer
+        self.compresses = is_recorded and compression.bits_of(layer) < 32
         self.learns = learns
         """For each weight: in forward whether it may get a gradient, in backward if it does."""
         self.saved = SimpleNamespace()
 
-    def save(self, **values: Value | np.ndarray | Sequence[np.ndarray]) -> None:
-        """Keep these in `saved` until backward has run. A `Value` comes back as a `Saved`."""
-        for name, value in values.items() if self.is_recorded else ():
-            setattr(self.saved, name, value.saved if isinstance(value, Value) else value)
+    def save(self, **values: Savable) -> None:
+        """Keep these in `saved` until backward has run.
+
+        A `Value` comes back as a `Saved`, which may be compressed. The rest comes back as it is.
+        """
+        if not self.is_recorded:
+            return
+        forms = {name: self._form(value) for name, value in values.items()}
+        vars(self.saved).update(forms)
+        if self._layer is not None:
+            accounts.charge(self._layer, sum(map(_claim, forms.values())))
+
+    def _form(self, value: Savable) -> object:
+        if not isinstance(value, Value):
+            return value
+        if not self.compresses:
+            return value.saved
+        learned = [*(w.delta for w in self.matrices), *self.vectors]
+        return compression.compressed(value, self._layer, learned)
+
+
+def _claim(form: Any) -> int:
+    if isinstance(form, Saved):
+        return form.claim()
+    return form.nbytes if isinstance(form, np.ndarray) else sum(map(_claim, form))
 
 
 class Op(ABC):
@@ -66,6 +87,8 @@ class Op(ABC):
     """Whether its arrays have their first axis moved to the end, which `shapes` does not show."""
     reads_inputs = True
     """False if it has its input in a form of its own, and so forward is given none."""
+    layer: gluon.Block | None = None
+    """The layer that it stands for, if that is not the one that is being called."""
 
     @abstractmethod
     def forward(

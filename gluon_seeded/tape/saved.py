@@ -19,16 +19,24 @@ LARGE = 1 << 16
 class Saved(ABC):
     """A float32 array that backward can ask for."""
 
+    unclaimed = 0
+    """The bytes that it holds, until a layer has been charged for them."""
+
     @abstractmethod
     def load(self) -> np.ndarray:
         """The values, which must not be written to."""
 
+    def claim(self) -> int:
+        """Its bytes for the first reader that asks, and none for the others."""
+        size, self.unclaimed = self.unclaimed, 0
+        return size
+
 
 class Kept(Saved):
-    """An array that nobody else can write to."""
+    """An array that nobody else can write to. `identity` names an input that has other readers."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = array
+    def __init__(self, array: np.ndarray, identity: object = None) -> None:
+        self._array, self.identity, self.unclaimed = array, identity, array.nbytes
 
     def load(self) -> np.ndarray:
         return self._array
@@ -37,11 +45,12 @@ class Kept(Saved):
 class Borrowed(Saved):
     """An operator's result, which MXNet's own operators often keep too, as ReLU does its output."""
 
-    def __init__(self, array: nd.NDArray, is_ours: bool) -> None:
-        self._array, self._shape, self._is_ours = array.detach(), array.shape, is_ours
+    def __init__(self, array: nd.NDArray, is_viewable: bool) -> None:
+        self._array, self._shape, self._is_viewable = array.detach(), array.shape, is_viewable
+        self.unclaimed = 4 * array.size
 
     def load(self) -> np.ndarray:
-        if self._is_ours:
+        if self._is_viewable:
             return arrays.finished(self._array, self._shape)
         return copied(self._array, self._shape)
 
@@ -60,6 +69,9 @@ class Remade(Saved):
     def load(self) -> np.ndarray:
         self._make(self._source.load(), out := buffers.empty(self._shape))
         return out
+
+    def claim(self) -> int:
+        return self._source.claim()
 
 
 class Value(NamedTuple):

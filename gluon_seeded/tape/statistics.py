@@ -50,20 +50,27 @@ class Statistic:
         self._latest = replicas[self.place.number]
         self._latest[1] = self._before
 
-    def for_first_run(self) -> nd.NDArray:
+    def copy(self) -> nd.NDArray:
+        """Of the values before the first run."""
         return arrays.from_numpy(self._before, self._array.ctx)
 
     def after_first_run(self) -> None:
-        """While the copy is still in its place."""
+        """While the copy, if that run has one, is still in its place."""
         copy = self.place.owner[self.place.number]
         self._moved = not np.array_equal(copy.asnumpy(), self._before, equal_nan=True)
-        if self._moved:
+        if self._moved and copy is not self._array:
             with autograd.pause():
                 copy.copyto(self._array)
 
+    def undo(self) -> None:
+        """Take back what the first run wrote."""
+        if self._moved:
+            with autograd.pause():
+                self.copy().copyto(self._array)
+
     def for_replay(self) -> nd.NDArray:
         if self._moved:
-            return self.for_first_run()
+            return self.copy()
         start = self._latest[1]
         is_first = isinstance(start, np.ndarray)
         self._start = arrays.from_numpy(start, self._array.ctx) if is_first else start

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, Callable
+
+import numpy as np
 
 from mxnet import nd
 
@@ -36,6 +39,11 @@ def _walk(tree: object) -> Iterator[Any]:
 
 def arrays_in(tree: object) -> list[nd.NDArray]:
     return [part for part in _walk(tree) if isinstance(part, nd.NDArray)]
+
+
+def has_generator(tree: object) -> bool:
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return any(isinstance(part, kinds) for part in _walk(tree))
 
 
 def map_arrays(tree: Any, function: Callable[[nd.NDArray], Any]) -> Any:
@@ -68,6 +76,12 @@ class Holders:
             elif _differ(table, before):
                 table.clear()
                 table.extend(before)
+
+    def restore_all(self) -> None:
+        """Also the entries that hold no array."""
+        for table, before in self._contents:
+            table.clear()
+            (table.update if isinstance(table, dict) else table.extend)(before)
 
 
 def _restore_keys(table: dict, before: Any) -> None:

@@ -7,7 +7,8 @@ from typing import Any, Callable, TypeVar, cast
 
 from mxnet import autograd, gluon
 
-from .._mx import hybrid
+from .._mx import blocks, hybrid
+from . import stages
 from .release import releasing
 from .replay import replaying
 
@@ -41,20 +42,28 @@ def regenerate(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def recompute(block: AnyBlock) -> AnyBlock:
+def recompute(block: AnyBlock, auto: bool = False) -> AnyBlock:
     """Have a block keep only its inputs for backward, and run forward again there. Returns it.
 
     Dropout draws the same masks both times, and BatchNorm updates its statistics once. Whatever
     needs a gradient must enter as an argument or a Parameter of the block.
 
+    With `auto`, the block is a whole net, whose stages are chosen here. A stage that cannot be
+    run twice is kept instead.
+
     >>> import gluon_seeded as gs
     >>> net = gs.convert(gluon.model_zoo.vision.resnet18_v1(), 0.05)
-    >>> for stage in net.features[4:8]:
-    ...     _ = gs.recompute(stage)
+    >>> net = gs.recompute(net, auto=True)
     """
     if not isinstance(block, gluon.Block):
         raise TypeError(f"recompute: block must be a Block, not {type(block).__name__}")
-    wrap(block).needs_arrays = True
+    if auto:
+        chosen = stages.choose(block)
+        for forward in map(wrap, chosen):
+            forward.finds_stages = True
+            forward.is_last = any(inner is chosen[-1] for inner in blocks.distinct(forward.block))
+    else:
+        wrap(block).recomputes = True
     hybrid.look_again()
     return block
 
@@ -64,18 +73,28 @@ class Forward:
 
     __module__ = "gluon_seeded"  # pickles name it there
     releases = False
-    needs_arrays = False
-    """Whether it recomputes, which it cannot do inside a compiled parent."""
+    recomputes = False
+    finds_stages = False
+    is_last = False
+    """Whether the net's last stage is in this block."""
 
     def __init__(self, block: gluon.Block, inner: Callable[..., Any] | None) -> None:
         self.block, self.inner, self.calls = block, inner, 0
 
+    @property
+    def needs_arrays(self) -> bool:
+        """Whether it cannot do its work inside a compiled block."""
+        return self.recomputes or self.finds_stages
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = self.inner or functools.partial(type(self.block).forward, self.block)
-        if self.needs_arrays and autograd.is_recording():
+        if self.recomputes and autograd.is_recording():
             self.calls += 1
             return replaying(self.block, run, (args, kwargs), self.calls)
-        return (regenerate(run) if self.releases else run)(*args, **kwargs)
+        run = regenerate(run) if self.releases else run
+        if self.finds_stages and autograd.is_recording():
+            return stages.run(self, run, (args, kwargs))
+        return run(*args, **kwargs)
 
 
 def wrap(block: gluon.Block) -> Forward:

@@ -15,7 +15,7 @@ from ..files import bases, container
 from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout
-from ..weight import SeededWeight, allowance, pool
+from ..weight import allowance, pool
 from . import optimizers, pickling, saving, update, workers
 from .adapting import Adaptation
 from .recipe import Recipe
@@ -152,12 +152,6 @@ class Trainer(TrainerBase):
         with container.reading(fname) as (content, stored):
             restore = saving.prepare(self._state, content.get("trainer"), stored, {})
         restore()
-
-    def state_bytes(self, weight: SeededWeight) -> int:
-        """The bytes that it adds to a weight's own: optimizer state, ages and nominees."""
-        entries = self._state.tables.get(weight)
-        held = [] if entries is None else [entries, self._state.candidates.get(entries.index)]
-        return sum(sum(table.held_bytes().values()) for table in held if table is not None)
 
     def _check_step(self, batch_size: float, ignore_stale: bool) -> None:
         """Find the slots that backward gave a gradient, and make room for their state."""

@@ -1,13 +1,18 @@
 """gs.summary and the plots."""
 
+import gc
+import re
+from types import FunctionType, ModuleType
+
 import numpy as np
 import pytest
-from helpers import mlp, train, weights
+from helpers import mlp, noise, train, weights
 from matplotlib.figure import Figure
 
 import gluon_seeded as gs
+from gluon_seeded._mx import arrays
 
-from mxnet import gluon
+from mxnet import autograd, gluon, nd
 
 
 def test_byte_counts_are_those_of_the_real_arrays():
@@ -34,6 +39,44 @@ def test_byte_counts_are_those_of_the_real_arrays():
     arrays = [a for p in stock.collect_params().values() for a in (p.data(), p.grad())]
     arrays += [a for state in theirs._updaters[0].states.values() for a in state]
     assert total("dense_bytes") == sum(array.asnumpy().nbytes for array in arrays)
+
+
+def reachable_bytes(root):
+    """Of the NumPy arrays and NDArrays that an object leads to. Shared memory counts once."""
+    stack, seen, sizes = [root], set(), {}
+    while stack:
+        part = stack.pop()
+        if isinstance(part, nd.NDArray):
+            part = arrays.writable(part)
+        if isinstance(part, np.ndarray):
+            sizes[part.ctypes.data] = max(part.nbytes, sizes.get(part.ctypes.data, 0))
+        elif id(part) not in seen and not isinstance(part, (type, ModuleType, FunctionType)):
+            seen.add(id(part))
+            stack += gc.get_referents(part)
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize("steps", [1, 4, 9])
+def test_under_a_recipe_it_counts_all_that_the_trainer_holds(steps):
+    net = mlp(sizes=(20, 1000, 1000, 4), budget=0.2)
+    trainer = gs.Trainer(net.collect_params(), "adam", recipe=gs.Recipe(1000))
+    report = gs.summary(train(net, trainer, steps), trainer)
+    total = report.stored_bytes + report.training_bytes
+    assert total == pytest.approx(reachable_bytes(trainer), rel=0.05)
+
+
+def test_a_deep_net_fits_a_screen_and_its_groups_add_up():
+    net = gs.convert(gluon.model_zoo.vision.resnet50_v1(), 0.01)
+    net.initialize()
+    with autograd.record():
+        net(noise(2, 3, 32, 32))
+    report = gs.summary(net)
+    tables = [table.splitlines()[1:] for table in str(report).split("\n\n")]
+    assert len(str(report).splitlines()) < 50 and len(report.seeded) > 80
+    assert any(re.match(r"features.7.\*.body.\*.weight \(9\) ", line) for line in tables[0])
+    assert (
+        sum(int(line.split()[-1].replace(",", "")) for line in tables[2]) == report.activation_bytes
+    )
 
 
 def test_text_and_html():

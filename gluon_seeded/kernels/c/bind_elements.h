@@ -25,6 +25,32 @@ static void open_bits(Call *call, PyObject *bits, int flags) {
     call->job.bits = SHAPED(call, bits, "B", flags, &bytes);
 }
 
+/* Call this after `job.length` is set. */
+static void open_codes(Call *call, PyObject *codes, PyObject *ranges, int flags) {
+    Job *job = &call->job;
+    require(call, job->depth == 4 || job->depth == 8 || job->depth == 16, "bits must be 4, 8 or 16");
+    int64_t groups = (job->length + GROUP - 1) / GROUP, bytes = (int64_t)GROUP * job->depth / 8, ends = 2;
+    job->bits = SHAPED(call, codes, "B", flags, &groups, &bytes);
+    job->moments = SHAPED(call, ranges, "f", flags, &groups, &ends);
+}
+
+FUNCTION(compress) {
+    PyObject *x, *codes, *ranges;
+    unsigned int seed;
+    PARSE("OiIOO", &x, &job->depth, &seed, &codes, &ranges);
+    job->start = seed, job->in = READ(call, x, &job->length);
+    open_codes(call, codes, ranges, PyBUF_WRITABLE);
+    return finish(call, loops->compress, 1);
+}
+
+FUNCTION(expand) {
+    PyObject *codes, *ranges, *out;
+    PARSE("OOiO", &codes, &ranges, &job->depth, &out);
+    job->out = WRITTEN(call, out, &job->length);
+    open_codes(call, codes, ranges, 0);
+    return finish(call, loops->expand, 1);
+}
+
 FUNCTION(gate) {
     PyObject *x, *bits, *out;
     PARSE("OOO", &x, &bits, &out);

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { CONSTANT, UNIFORM, NORMAL, FLOAT32, FLOAT16, BFLOAT16, KINDS };
-enum { MAX_AXES = 10, MAX_TARGETS = 2, NORM_ROWS = 32 };
+enum { MAX_AXES = 10, MAX_TARGETS = 2, NORM_ROWS = 32, GROUP = 256 };
 
 /* The values under the deltas. bases.h has the functions of each kind. */
 typedef struct {
@@ -58,7 +58,7 @@ typedef struct {
     uint16_t *ages;
     uint8_t *winners, *bits;
     int64_t start, length, batch, groups, gain_count, taps, pixels, places, found;
-    int target_count, relu, add;
+    int depth, target_count, relu, add;
     float keep, scale, epsilon, low, high, rate, decay, beta1, beta2;
     int64_t span, width; /* rows, columns or entries, and batch columns, in a task; the loop sets them */
     int64_t share;       /* batch columns in a task that sums over several strips */
@@ -70,7 +70,7 @@ typedef struct {
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
     DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
     DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
-    DO(widen) DO(narrow) DO(adam_step) DO(add_gaps) \
+    DO(widen) DO(narrow) DO(adam_step) DO(add_gaps) DO(compress) DO(expand) \
     DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);

@@ -17,6 +17,7 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 #include "elements.h"
 
 #include "columns.h"
+#include "compression.h"
 #include "depthwise.h"
 #include "gates.h"
 #include "norms.h"

@@ -44,7 +44,7 @@ FUNCTION(allow_core) {
 static PyMethodDef functions[] = {
     ENTRY(fill), ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit), ENTRY(accumulate), ENTRY(adam),
     ENTRY(widen), ENTRY(narrow), ENTRY(adam_step), ENTRY(add_gaps),
-    ENTRY(gate), ENTRY(passed), ENTRY(peaks), ENTRY(transpose),
+    ENTRY(gate), ENTRY(passed), ENTRY(peaks), ENTRY(transpose), ENTRY(compress), ENTRY(expand),
     ENTRY(matmul), ENTRY(sparse_matmul), ENTRY(sampled), ENTRY(outer),
     ENTRY(depthwise), ENTRY(depthwise_backward), ENTRY(max_pool), ENTRY(unpool),
     ENTRY(batch_norm), ENTRY(normalize), ENTRY(batch_norm_backward), ENTRY(layer_norm), ENTRY(layer_norm_backward),

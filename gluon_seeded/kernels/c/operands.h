@@ -65,6 +65,18 @@ move_run(const float *restrict from, int64_t from_step, float *restrict to, int6
     for (; i < length; i++) to[i * to_step] = add ? to[i * to_step] + from[i * from_step] : from[i * from_step];
 }
 
+/* An image's channels are pages apart, where the CPU does not look ahead by itself. */
+static inline void fetch_ahead(const Strip *strip, const Cursor *row) {
+    const Axes *rows = &strip->of->rows;
+    const int64_t ahead = rows->count == 1 ? 4 : 1;
+    int is_first_tap = 1;
+    for (int a = 1; a < rows->count; a++) is_first_tap &= a == 1 || !row->index[a];
+    if (!is_first_tap || rows->stride[0] < 512 || row->index[0] + ahead >= rows->extent[0]) return;
+    const float *next = strip->of->data + row->offset + ahead * rows->stride[0];
+    for (int r = 0; r < strip->runs && strip->stride <= 2; r++)
+        for (int j = 0; j < strip->length[r] * strip->stride; j += 16) __builtin_prefetch(next + strip->offset[r] + j);
+}
+
 /* panel[i][j] = operand[first + i][the strip's column j], with zeros up to a whole vector. */
 static void pack(const Strip *strip, int64_t first, int64_t count, float *panel, int64_t ld) {
     const Operand *of = strip->of;
@@ -80,6 +92,7 @@ static void pack(const Strip *strip, int64_t first, int64_t count, float *panel,
     for (int64_t i = 0; i < count; i++, advance(&of->rows, &row, 1)) {
         const float *from = of->data + row.offset;
         float *to = panel + i * ld;
+        fetch_ahead(strip, &row);
 #define RUNS(step) for (int r = 0; r < strip->runs; to += strip->length[r++]) \
         move_run(from + strip->offset[r], step, to, 1, strip->length[r], 0)
         if (stride == 1) RUNS(1);
@@ -105,6 +118,7 @@ static void unpack(const Strip *strip, int64_t first, int64_t count, const float
     for (int64_t i = 0; i < count; i++, advance(&of->rows, &row, 1)) {
         const float *from = panel + i * ld;
         float *to = of->data + row.offset;
+        fetch_ahead(strip, &row);
 #define RUNS(step, add) for (int r = 0; r < strip->runs; from += strip->length[r++]) \
         move_run(from, 1, to + strip->offset[r], step, strip->length[r], add)
         if (stride == 1 && add) RUNS(1, 1);

@@ -1,6 +1,7 @@
 """The kernels in NumPy: the definition of the C ones, and the fallback without a compiler."""
 
 from .columns import accumulate, adam, adam_step, add_gaps, commit, narrow, tracked_values, widen
+from .compression import compress, expand
 from .elements import gate, passed, peaks, read_file, transpose
 from .entries import fill, take_rows
 from .norms import batch_norm, batch_norm_backward, layer_norm, layer_norm_backward, normalize
@@ -16,8 +17,10 @@ __all__ = [
     "batch_norm",
     "batch_norm_backward",
     "commit",
+    "compress",
     "depthwise",
     "depthwise_backward",
+    "expand",
     "fill",
     "gate",
     "in_bands",

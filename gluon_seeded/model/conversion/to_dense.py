@@ -9,7 +9,7 @@ from ..._mx import arrays, blocks, origins, parameter
 from ...nn import Buffer, VariationalDense
 from ...nn.layer import SeededLayer
 from ...nn.twin import Twin
-from ...tape import wrapper
+from ...tape import compression, wrapper
 from ...weight import SeededWeight
 from ...weight.materialize import materialize
 from . import carrying
@@ -40,6 +40,7 @@ def to_dense(net: Block) -> Block:
         if isinstance(block, (SeededLayer, Twin)):
             block.__class__ = blocks.original_class(type(block))
         wrapper.unwrap(block)
+        vars(block).pop(compression.ATTRIBUTE, None)
         if isinstance(block, Buffer) and seeded and not parameter.is_initialized(block.value):
             block.value.initialize(ctx=seeded[0].list_ctx())
     return twin

@@ -1,0 +1,100 @@
+"""Saved values in 16, 8 or 4 bits.
+
+Each group of values is mapped to the range between its least and its greatest, and rounded up or
+down at random so that its mean is exact, as in ActNN (Chen et al., 2021). A gradient is linear in
+a saved input, so it stays unbiased.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from mxnet import gluon
+
+from .. import kernels
+from .._mx import arrays, blocks, graph
+from ..kernels.generator import derive_seed
+from . import buffers
+from .saved import Kept, Saved, Value
+
+AnyBlock = TypeVar("AnyBlock", bound=gluon.Block)
+ATTRIBUTE = "activation_bits"
+_REMEMBERED = 64  # values for each layer
+
+# By a layer's `params`, then by a checksum: how many passes have saved that value, and the last.
+_repeats: weakref.WeakKeyDictionary[object, dict[str, tuple[int, int]]] = (
+    weakref.WeakKeyDictionary()
+)
+_shared: weakref.WeakValueDictionary[object, Compressed] = weakref.WeakValueDictionary()
+
+
+def compress_activations(net: AnyBlock, bits: int = 8) -> AnyBlock:
+    """Have this package's layers keep their inputs for backward in 16, 8 or 4 bits. Returns `net`.
+
+    32 turns it off. Forward results and ReLU's gates stay exact, and gradients stay unbiased.
+    What MXNet's own operators keep is not compressed: `gs.recompute` is the answer to that.
+
+    >>> import gluon_seeded as gs
+    >>> net = gs.convert(gluon.model_zoo.vision.resnet18_v1(), 0.05)
+    >>> net = gs.compress_activations(net, bits=8)
+    """
+    if not isinstance(net, gluon.Block):
+        raise TypeError(f"compress_activations: net must be a Block, not {type(net).__name__}")
+    if not isinstance(bits, (int, np.integer)) or bits not in (4, 8, 16, 32):
+        raise ValueError(f"compress_activations: bits must be 4, 8, 16 or 32, not {bits!r}")
+    for block in blocks.distinct(net):
+        vars(block).pop(ATTRIBUTE, None)
+        if bits < 32:
+            vars(block)[ATTRIBUTE] = int(bits)
+    return net
+
+
+def bits_of(layer: gluon.Block | None) -> int:
+    return 32 if layer is None else vars(layer).get(ATTRIBUTE, 32)
+
+
+class Compressed(Saved):
+    def __init__(self, values: np.ndarray, bits: int, seed: int) -> None:
+        groups, self._shape, self._bits = -(-values.size // kernels.GROUP), values.shape, bits
+        self._codes = buffers.empty((groups, kernels.GROUP * bits // 32)).view(np.uint8)
+        self._ranges = buffers.empty((groups, 2))
+        kernels.compress(values, bits, seed, self._codes, self._ranges)
+        self.unclaimed = self._codes.nbytes + self._ranges.nbytes
+
+    def load(self, out: np.ndarray | None = None) -> np.ndarray:
+        out = buffers.empty(self._shape) if out is None else out
+        kernels.expand(self._codes, self._ranges, self._bits, out)
+        return out
+
+
+def compressed(value: Value, layer: gluon.Block, learned: Sequence[np.ndarray]) -> Saved:
+    """The form in which a layer saves a value. `learned` are the arrays that training changes."""
+    if not isinstance(value.saved, Kept) or value.array.size < kernels.GROUP:
+        return value.saved  # it takes no memory, or too little to matter
+    values, bits = np.ascontiguousarray(value.array), bits_of(layer)
+    checksum = arrays.checksum(values)
+    key = value.saved.identity, checksum, bits
+    found = _shared.get(key)
+    if found is None:
+        found = Compressed(values, bits, _seed(layer, [checksum, *map(arrays.checksum, learned)]))
+        if value.saved.identity is not None:
+            _shared[key] = found
+    return found
+
+
+def _seed(layer: gluon.Block, checksums: list[tuple[int, int]]) -> int:
+    """The rounding follows from the data, the weights, and how many passes have seen that pair.
+
+    So each pass rounds afresh, a resumed run repeats it, and no generator of the user's moves.
+    """
+    seen, key = _repeats.setdefault(layer.params, {}), str(checksums)
+    count, last = seen.pop(key, (0, -1))
+    count += last != graph.pass_number()
+    if len(seen) >= _REMEMBERED:
+        seen.pop(next(iter(seen)), None)
+    seen[key] = count, graph.pass_number()
+    return derive_seed(count, key) % 2**32

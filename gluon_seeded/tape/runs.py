@@ -1,0 +1,140 @@
+"""One run of some blocks, with all that a second run needs in order to equal it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
+
+import numpy as np
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+
+from .._mx import arrays, blocks, graph, parameter, topology
+from ..kernels.generator import derive_seed
+from ..weight.initializers import draw_seed
+from . import accounts, layouts, trees
+from .release import made_since
+from .statistics import Statistic, swapped
+
+Arguments = tuple[tuple, dict[str, Any]]
+
+
+class _Thread(threading.local):
+    depth = 0
+
+
+_thread = _Thread()
+
+
+def is_running() -> bool:
+    """Whether this thread is inside such a run."""
+    return _thread.depth > 0
+
+
+class Run:
+    def __init__(
+        self,
+        owners: Sequence[gluon.Block],
+        function: Callable[..., Any],
+        ctx: mx.Context,
+        call: int,
+    ) -> None:
+        self._owners, self._function, self._ctx = owners, function, ctx
+        self.params = list(dict.fromkeys(p for block in owners for p in blocks.parameters(block)))
+        self.is_training = autograd.is_training()
+        # Each seed decides the next draw, so without the count they would end in a cycle.
+        self._seed = derive_seed(draw_seed(), str(call))
+        self._generators = np.random.get_state(), random.getstate()
+        self.statistics = [Statistic(p, ctx) for p in self.params if parameter.is_statistic(p)]
+        self._older: list[nd.NDArray] = []
+
+    def count_waiting(self) -> int:
+        return sum(bool(parameter.pending(param)) for param in self.params)
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(block) for block in blocks.distinct(*self._owners)]
+
+    def first(self, given: Arguments, on_copies: bool, will_try: bool) -> Any:
+        """With `on_copies`, running back through this graph moves no statistics."""
+        self._older = _live_arrays() if will_try else []
+        self._since, ours = topology.now(), graph.count_recorded()
+        copies = [(each.place, each.copy()) for each in self.statistics if on_copies]
+        with swapped(copies), self._seeded() as self.charges:
+            results = self._function(*given[0], **given[1])
+            for each in self.statistics:
+                each.after_first_run()
+        self.stock_nodes = topology.now() - self._since - 1 - (graph.count_recorded() - ours)
+        return results
+
+    def again(self, given: Arguments, is_trial: bool = False) -> Any:
+        """While recording. It leaves the blocks' arrays and the global generators as they are."""
+        swaps = [(s.place, s.copy() if is_trial else s.for_replay()) for s in self.statistics]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(swapped(swaps))
+            stack.callback(trees.Holders(self.attributes()).restore)
+            stack.callback(np.random.set_state, np.random.get_state())
+            stack.callback(random.setstate, random.getstate())
+            # Under NaiveEngine this is the user's thread, whose draws must not start to repeat.
+            if not is_trial:
+                stack.callback(mx.random.seed, derive_seed(self._seed, "after") % 2**31, self._ctx)
+            np.random.set_state(self._generators[0])
+            random.setstate(self._generators[1])
+            with self._seeded():
+                return self._function(*given[0], **given[1])
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[list[accounts.Entry]]:
+        mx.random.seed(self._seed % 2**31, self._ctx)  # MXNet cannot save its generator's state
+        _thread.depth += 1
+        try:
+            with accounts.held_back() as charges:
+                yield charges
+        finally:
+            _thread.depth -= 1
+
+    def repeats(self, given: Arguments, results: object) -> bool:
+        """Whether the first run left only its results behind, and a second gives the same."""
+        older, self._older = self._older, []
+        known = set(map(id, [*older, *trees.arrays_in(results)]))
+
+        def has_leaked() -> bool:
+            return bool(made_since(self._since, [a for a in _live_arrays() if id(a) not in known]))
+
+        if has_leaked() and (gc.collect(), has_leaked())[1]:  # garbage does not count
+            return False
+        holders = trees.Holders(self.attributes())
+        second = self.again(trees.map_arrays(given, lambda array: array), is_trial=True)
+        is_alike = are_alike(*(fingerprints(trees.arrays_in(tree)) for tree in (results, second)))
+        del second
+        graph.collect()
+        if not is_alike:
+            holders.restore_all()  # such as a count of calls
+        return is_alike
+
+
+def _live_arrays() -> list[nd.NDArray]:
+    kinds = nd.NDArray, mx.np.ndarray
+    return [a for a in gc.get_referrers(*kinds) if type(a) in kinds and getattr(a, "handle", None)]
+
+
+def fingerprints(results: list[nd.NDArray]) -> list[float]:
+    """To tell these arrays from others. MXNet's own `norm` takes as long as a convolution."""
+    found: list[float] = []
+    for array in results:
+        values = (
+            layouts.values_of(array) if arrays.is_plain(array) else array.asnumpy().astype(float)
+        )
+        flat = values.reshape(-1)
+        sample = np.abs(flat[:: flat.size // 4096 | 1])  # a shuffle would leave the norm as it is
+        with np.errstate(all="ignore"):
+            found += np.einsum("i,i", flat, flat), np.dot(sample, np.arange(len(sample), 0.0, -1))
+    return found
+
+
+def are_alike(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and np.allclose(first, second, 2e-6, 0, equal_nan=True)

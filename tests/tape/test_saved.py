@@ -1,0 +1,90 @@
+"""What waits for backward, counted by hand, and the memory that it comes from."""
+
+import numpy as np
+import pytest
+from helpers import Residual, assert_twins, chain_twins, noise, run_script
+
+import gluon_seeded as gs
+from gluon_seeded.tape import buffers
+
+from mxnet import autograd, gluon
+from mxnet.gluon import nn
+
+pytestmark = pytest.mark.usefixtures("sharing")
+
+
+def saved_by(net, x):
+    x.attach_grad()
+    with autograd.record():
+        net(x)
+    return gs.summary(net).activations
+
+
+class Three(gluon.Block):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Dense(5, in_units=32) for _ in range(3))
+
+    def forward(self, x):
+        return self.q(x) * self.k(x) + self.v(x)
+
+
+@pytest.mark.parametrize(("before", "bits", "size"), [(0, 32, 4096), (1, 32, 4096), (1, 8, 1056)])
+def test_three_layers_on_one_input_keep_one_copy(before, bits, size):
+    def build():
+        return [nn.Lambda(lambda x: x + 1)] * before + [Three()]
+
+    net, stock = chain_twins(build, x := noise(32, 32), nn.Sequential)
+    assert_twins(net, stock, x)
+    assert saved_by(gs.compress_activations(net, bits), x) == {f"{before}.q": size}
+
+
+def test_a_convolution_after_batch_norm_and_relu_keeps_nothing_of_its_own():
+    net, _ = chain_twins(lambda: [Residual(4)], x := noise(2, 4, 8, 8))
+    array, moments, gate = 4 * x.size, 2 * 4 * 4, x.size // 8
+    assert saved_by(net, x) == {
+        "0.conv1": array,
+        "0.bn1": array + moments,
+        "0.relu": gate,
+        "0.bn2": array + moments,
+    }
+
+
+def test_a_frozen_weight_saves_no_input_and_only_the_last_pass_counts():
+    net, _ = chain_twins(lambda: [nn.Dense(16, "relu"), nn.Dense(2)], noise(9, 8))
+    net[0].weight.grad_req = "null"
+    saved_by(net, noise(99, 8))
+    assert saved_by(net, noise(3, 8)) == {"0": 3 * 16 // 8, "1": 3 * 16 * 4}
+
+
+def test_an_input_that_is_refilled_before_backward_keeps_its_old_values():
+    net, stock = chain_twins(lambda: [nn.Dense(3)], x := noise(6, 8))
+    assert_twins(net, stock, x, input_grad=False)
+    with autograd.record():
+        y = net(x)
+    x[:] = 0
+    expected = net[0].weight.grad().asnumpy()
+    y.backward(noise(*y.shape))
+    np.testing.assert_array_equal(net[0].weight.grad().asnumpy(), expected)
+
+
+def test_buffers_never_overlap_and_freed_space_is_used_again():
+    rng, held, addresses = np.random.default_rng(0), {}, []
+    for number in range(200):
+        held[rng.integers(8)] = array = buffers.empty((buffers.SMALLEST + rng.integers(9999),))
+        array[:] = number
+        addresses.append(array.ctypes.data // 4096)
+        assert all(values[0] == values[-1] for values in held.values())
+    assert len(set(addresses)) < 100
+
+
+def test_a_weight_that_is_read_sixty_times_is_built_once():
+    run_script("""
+        weight = gs.get_weight(gluon.ParameterDict(), "weight", (1024, 1024), budget=0.01)
+        weight.initialize()
+        base, x = peak_mb(), noise(4, 1024)
+        with autograd.record():
+            for _ in range(60):
+                x = nd.dot(x, weight.data()).tanh()
+        assert peak_mb() - base < 30, peak_mb() - base
+    """)
