@@ -11,7 +11,7 @@ import numpy as np
 from .. import kernels
 from ..kernels import TILE, spans
 
-PART = TILE // 4
+PART = TILE // 8
 """How many entries NumPy works on at once, so that its temporaries stay small."""
 _MAPPED = 1 << 16  # bytes from which an array has pages of its own
 
@@ -24,6 +24,7 @@ class Format(NamedTuple):
 
 FLOAT32 = Format(np.dtype(np.float32))
 BFLOAT16 = Format(np.dtype(np.uint16), is_rounded=True)
+INT8 = Format(np.dtype(np.int8))
 UINT16 = Format(np.dtype(np.uint16))
 
 
@@ -49,11 +50,13 @@ class Column(NamedTuple):
 
     def write(self, index: slice | np.ndarray, numbers: np.ndarray, key: int) -> None:
         """`key` decides the rounding; see `rounding_key`."""
-        if self.format.is_rounded:
-            bits = np.empty(len(numbers), np.uint16)
-            kernels.narrow(np.ascontiguousarray(numbers, np.float32), bits, key)
-            numbers = bits
-        self.values[index] = numbers
+        if not self.format.is_rounded:
+            self.values[index] = numbers
+            return
+        bits = self.values[index]
+        kernels.narrow(np.ascontiguousarray(numbers, np.float32), bits, key)
+        if not isinstance(index, slice):
+            self.values[index] = bits
 
     def converted(self, format: Format) -> Column:
         """A copy, in this format or another."""

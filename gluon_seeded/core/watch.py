@@ -16,7 +16,7 @@ from .sources import Source
 
 _PROBES = 64
 _PART = TILE // 2
-_PER_COLUMN = 64  # positions in a part, for each column of the weight, that repay copying an input
+_PER_COLUMN = 32  # positions in a part, for each column of the weight, that repay copying an input
 
 
 class _Term(NamedTuple):

@@ -117,6 +117,18 @@ def adam_step(w: Weight, gradient: np.ndarray, *more: Any) -> None:
     _active.adam_step(_entries(w, 0, len(gradient))[0], gradient, *more)
 
 
+def tally(
+    gradient: np.ndarray,
+    scale: float,
+    shares: np.ndarray,
+    squares: np.ndarray,
+    steps: int,
+    key: int,
+) -> None:
+    """`accumulate` in three bytes a value; see `reference.tally`."""
+    _active.tally(gradient, scale, shares, squares, steps, key)
+
+
 def widen(bits: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """The values of a vector of bfloat16 bits"""
     _active.widen(bits, out := _buffer(out, len(bits)))

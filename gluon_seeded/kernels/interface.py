@@ -11,6 +11,8 @@ TILE = 1 << 17
 """How many values of a weight, or of its dense gradient, exist at once."""
 GROUP = 256
 """How many compressed values share a range."""
+FULL_SHARE = 127
+"""In `tally`, the share that stands for a gradient that was the same at every step."""
 NORM_ROWS = 32
 """Layer normalization sums its slopes by blocks of so many rows, whatever the count of threads."""
 FLOAT32, FLOAT16, BFLOAT16 = 3, 4, 5

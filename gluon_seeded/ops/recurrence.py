@@ -158,11 +158,20 @@ class _Recurrence(Op):
 def _product(ctx: mx.Context, w: Matrix, steps: int, transposed: bool) -> Callable[..., None]:
     """`(x, out, bias)`, for each step of a pass."""
     if steps > 2 and w.size <= _KEPT and not kernels.is_sparse(w):
-        values = kernels.rows(w, slice(0, w.rows))
-        w, transposed = Matrix.dense(kernels.transpose(values) if transposed else values), False
+        w, transposed = Matrix.dense(_built(w, transposed)), False
     if arrays.is_host(ctx):
         return kernels.repeated(w, transposed)
     return lambda x, out, bias: device.matmul(ctx, w, x, out, 1, transposed, bias)
+
+
+def _built(w: Matrix, transposed: bool) -> np.ndarray:
+    """In the pool, and with no second array of its size, which each thread's heap would keep."""
+    if not transposed:
+        return kernels.rows(w, slice(0, w.rows), _empty(w.rows, w.cols))
+    values = _empty(w.cols, w.rows)
+    for rows in kernels.spans(0, w.rows, max(64, kernels.TILE // 2 // w.cols)):
+        values[:, rows] = kernels.transpose(kernels.rows(w, rows))
+    return values
 
 
 def _empty(*shape: int) -> np.ndarray:

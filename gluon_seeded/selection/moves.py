@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -103,18 +103,15 @@ def _bits(packed: np.ndarray, span: slice) -> np.ndarray:
     return bits[span.start % 8 :][: span.stop - span.start].view(bool)
 
 
-def plan(rule: object, pool: Sequence[tuple[str, Matrix]], swaps: Iterable[Swap]) -> Iterator[Move]:
+def plan(rule: object, pool: Sequence[tuple[str, Matrix]], swaps: Sequence[Swap]) -> list[Move]:
     """Check that the swaps keep every promise about positions, and work out the moves."""
-    source, change = f"{type(rule).__name__}.select", 0
-    if isinstance(swaps, Sized) and len(swaps) != len(pool):
+    source = f"{type(rule).__name__}.select"
+    if len(swaps) != len(pool):
         raise ValueError(f"{source} returned {len(swaps)} swaps for {len(pool)} weights")
-    swaps = iter(swaps)
-    for name, w in pool:
-        move = _move(source, name, w, next(swaps))
-        change += move.count - len(w.delta)
-        yield move
-    if change:
+    moves = [_move(source, name, w, swap) for (name, w), swap in zip(pool, swaps)]
+    if change := sum(len(move.grow) - move.dropped for move in moves):
         raise ValueError(f"{source} returned swaps that change the budget by {change:+d}")
+    return moves
 
 
 def nominations(rule: Selection, step: int, pool: Sequence[Streamed]) -> list[Gaps]:

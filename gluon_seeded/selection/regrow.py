@@ -55,21 +55,17 @@ class Regrow(Selection):
         return step % self.interval == 0 and self.share_at(step) > 0
 
     def select(self, step: int, pool: Sequence[Streamed]) -> list[Swap]:
-        return list(self.swaps(step, pool))
-
-    def swaps(self, step: int, pool: Sequence[Streamed]) -> Iterator[Swap]:
-        """`select`, one weight at a time. After its swap, a weight's nominees are not read."""
         total = sum(weight.count for weight in pool)
         count = min(math.ceil(self.share_at(step) * total), total - len(pool))
-        count, growing = self.growing(pool, count)
-        for masks in self.least_useful(pool).pick(count):
-            yield Swap(ranking.indices(masks), next(growing))
+        growing = self.growing(pool, count)
+        dropping = self.least_useful(pool).pick(sum(map(len, growing)))
+        return [Swap(ranking.indices(masks), grow) for masks, grow in zip(dropping, growing)]
 
-    def growing(self, pool: Sequence[Streamed], count: int) -> tuple[int, Iterator[np.ndarray]]:
-        """The best untracked positions, up to `count`: how many, and those of each weight."""
+    def growing(self, pool: Sequence[Streamed], count: int) -> list[np.ndarray]:
+        """In each weight, its part of the pool's best `count` untracked positions."""
         best = largest_gradients(pool, count)
         dtypes = (position_dtype(math.prod(weight.shape)) for weight in pool)
-        return len(best), (best.positions(n).to_numpy(dtype) for n, dtype in enumerate(dtypes))
+        return [best.take(owner).to_numpy(dtype) for owner, dtype in enumerate(dtypes)]
 
     def least_useful(self, pool: Sequence[Streamed]) -> Ranking:
         return Ranking.lowest([partial(self._worths, weight) for weight in pool])
@@ -100,7 +96,7 @@ def largest_gradients(pool: Sequence[Streamed], count: int, is_coarse: bool = Fa
             for positions, sizes in weight.search.peaks(floor):  # type: ignore[union-attr]
                 best.offer(owner, sizes, positions.take)
         best.trim(count)
-        if len(best) == count or not floor:
+        if not best.is_saturated and (len(best) == count or not floor):
             return best
     best = TopK(count, 0, is_coarse)
     for owner, weight in enumerate(pool):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Callable, ClassVar, NamedTuple, Protocol
@@ -55,6 +55,9 @@ class Streamed(Protocol):
     def nominee_parts(self) -> Iterator[Nominees]:
         """Streams its nominees. Those whose `squares` are not finite cannot grow."""
 
+    def take_nominees(self, masks: Iterable[np.ndarray]) -> np.ndarray:
+        """The positions that masks over `nominee_parts` pick. It may forget the other nominees."""
+
 
 @dataclass(frozen=True)
 class Tracked:
@@ -93,6 +96,10 @@ class Tracked:
     def nominee_parts(self) -> Iterator[Nominees]:
         if self.nominees is not None:
             yield self.nominees
+
+    def take_nominees(self, masks: Iterable[np.ndarray]) -> np.ndarray:
+        picked = [part.positions[mask] for mask, part in zip(masks, self.nominee_parts())]
+        return picked[0] if picked else np.empty(0, np.int64)
 
 
 class Swap(NamedTuple):

@@ -44,13 +44,13 @@ class Scout(Regrow):
         if pool[0].is_table or not self.is_due(next_step(step)):
             return None
         best = largest_gradients(pool, 2 * sum(weight.count for weight in pool), is_coarse=True)
-        return [best.positions(owner) for owner in range(len(pool))]
+        return [best.take(owner) for owner in range(len(pool))]
 
-    def growing(self, pool: Sequence[Streamed], count: int) -> tuple[int, Iterator[np.ndarray]]:
+    def growing(self, pool: Sequence[Streamed], count: int) -> list[np.ndarray]:
         if pool[0].is_table:
             return super().growing(pool, count)
         steadiest = Ranking.highest([partial(_steadiness, weight) for weight in pool])
-        return min(count, steadiest.eligible), map(_picked, pool, steadiest.pick(count))
+        return [weight.take_nominees(masks) for weight, masks in zip(pool, steadiest.pick(count))]
 
     def worth(self, weight: Tracked) -> np.ndarray:
         """A delta counts for more where the loss is steep, so layers of any scale compare."""
@@ -65,8 +65,3 @@ def _steadiness(weight: Streamed) -> Iterator[np.ndarray]:
         with np.errstate(invalid="ignore"):  # a sum that has overflowed gives NaN, and is left out
             scores = abs(part.sums) / np.sqrt(part.squares + np.float32(1e-37))
         yield scores
-
-
-def _picked(weight: Streamed, masks: Iterator[np.ndarray]) -> np.ndarray:
-    found = [part.positions.compress(mask) for mask, part in zip(masks, weight.nominee_parts())]
-    return np.concatenate(found or [np.empty(0, np.int64)])

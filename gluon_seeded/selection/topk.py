@@ -11,12 +11,14 @@ from ..kernels import position_dtype
 from .ranking import cut_at
 from .rule import Streamed
 
+_TOP = 255
+
 
 class TopK:
     """Keeps the positions of the `count` largest sizes above `floor`. Of equal ones, the earliest.
 
     Each belongs to an owner, a weight's number in its pool. With `is_coarse`, sizes that agree in
-    their first nine bits count as equal, and take half the room.
+    their first eight bits count as equal and take two bytes, or one if there is a `floor`.
 
     >>> best = TopK(3)
     >>> best.offer(0, np.float32([5, 1, 2]), lambda hits: hits)
@@ -28,7 +30,10 @@ class TopK:
 
     def __init__(self, count: int, floor: float = 0.0, is_coarse: bool = False) -> None:
         self._count, self._floor = count, np.float32(floor)
-        self._shift = 15 if is_coarse else 0
+        self._shift = 16 if is_coarse else 0
+        self._least = int(self._floor.view(np.uint32)) >> self._shift if is_coarse else 0
+        self.is_saturated = False
+        """Whether sizes were so far above `floor` that one byte could not rank them."""
         self._chunks: list[tuple[int, np.ndarray, Gaps]] = []
         """An owner, and the bits and positions of some of its values."""
         self._held = 0
@@ -49,9 +54,7 @@ class TopK:
             above &= sizes.view(np.uint32) >= least.view(np.uint32) >> self._shift << self._shift
         hits = np.flatnonzero(above)
         if len(hits):
-            bits = values.view(np.uint32).take(hits)
-            bits = (bits >> self._shift).astype(np.uint16) if self._shift else bits
-            self._chunks.append((owner, bits, Gaps.of(locate(hits))))
+            self._chunks.append((owner, self._stored(values.take(hits)), Gaps.of(locate(hits))))
             self._held += len(hits)
         if self._held > self._count * 3 // 2:
             self.trim(self._count)
@@ -60,7 +63,7 @@ class TopK:
         """Keep exactly the best `count`, or all if there are fewer."""
         if self._held <= count:
             return
-        surplus, width = self._held - count, 31 - self._shift
+        surplus, width = self._held - count, 8 if self._least else 31 - self._shift
         cut = cut_at(
             surplus - 1,
             lambda: (self._keys(bits) for _, bits, _ in self._chunks),
@@ -68,7 +71,8 @@ class TopK:
             width,
         )
         ties = cut.below + cut.equal - surplus
-        self._floor = np.uint32(((cut.key + 1) << self._shift) - 1).view(np.float32)
+        self.is_saturated |= self._least > 0 and cut.key == _TOP
+        self._floor = np.uint32(((self._least + cut.key + 1) << self._shift) - 1).view(np.float32)
         for number, (owner, bits, positions) in enumerate(self._chunks):
             keys = self._keys(bits)
             mask, tied = keys > cut.key, np.flatnonzero(keys == cut.key)[:ties]
@@ -80,10 +84,22 @@ class TopK:
     def positions(self, owner: int) -> Gaps:
         return Gaps.joined(positions for who, _, positions in self._chunks if who == owner)
 
+    def take(self, owner: int) -> Gaps:
+        """`positions`, after which it forgets that owner."""
+        positions = self.positions(owner)
+        self._chunks = [chunk for chunk in self._chunks if chunk[0] != owner]
+        return positions
+
     def values(self, owner: int) -> np.ndarray:
         """In the order of their positions. A coarse one does not keep them."""
         parts = [bits for who, bits, _ in self._chunks if who == owner]
         return np.concatenate([np.empty(0, np.uint32), *parts]).view(np.float32)
+
+    def _stored(self, values: np.ndarray) -> np.ndarray:
+        if not self._shift:
+            return values.view(np.uint32)
+        keys = (np.abs(values).view(np.uint32) >> self._shift) - self._least
+        return np.minimum(keys, _TOP).astype(np.uint8) if self._least else keys.astype(np.uint16)
 
     def _keys(self, bits: np.ndarray) -> np.ndarray:
         return bits if self._shift else bits & np.uint32(2**31 - 1)

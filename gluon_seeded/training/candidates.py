@@ -44,17 +44,22 @@ def _nominated(
 ) -> Nominated:
     if not positions.is_sound(w.size):
         raise ValueError(_RANGE)
-    _check((positions.size,), sums, squares)
+    formats = (np.float32, np.float32), (np.int8, np.uint16)
+    if (sums.dtype, squares.dtype) not in formats or {sums.shape, squares.shape} != {
+        (positions.size,)
+    }:
+        raise ValueError(_SHAPE)
     if type(steps) is not int or steps < 0:
         raise ValueError("its nominees' count of steps is invalid")
     first, second = (Column.of(values) for values in (sums, squares))
     return Nominated(
-        positions, first.converted(first.format), second.converted(first.format), steps
+        positions, first.converted(first.format), second.converted(second.format), steps
     )
 
 
 def _seen_rows(w: Matrix, rows: np.ndarray, sums: np.ndarray) -> SeenRows:
-    _check((len(rows), w.cols), sums)
+    if sums.dtype not in (np.float32, np.uint16) or sums.shape != (len(rows), w.cols):
+        raise ValueError(_SHAPE)
     if not ((rows >= 0) & (rows < w.rows)).all():
         raise ValueError(_RANGE)
     seen = SeenRows(w.cols, Column.of(sums).format)
@@ -63,8 +68,3 @@ def _seen_rows(w: Matrix, rows: np.ndarray, sums: np.ndarray) -> SeenRows:
         part = Rows(rows[span], Column.of(sums[span].reshape(-1)).read().reshape(-1, w.cols))
         seen.merge(part.rows, part.sums, 0, len(rows))
     return seen
-
-
-def _check(shape: tuple[int, ...], *arrays: np.ndarray) -> None:
-    if any(a.dtype not in (np.float32, np.uint16) or a.shape != shape for a in arrays):
-        raise ValueError(_SHAPE)

@@ -16,7 +16,7 @@ from mxnet import nd
 from mxnet.optimizer import Optimizer
 
 from .. import kernels
-from .._mx import arrays
+from .._mx import arrays, memory
 from ..core import Matrix, columns
 from ..core.columns import BFLOAT16, FLOAT32, UINT16, Column, Format, rounding_key
 from ..selection.moves import Move
@@ -24,8 +24,8 @@ from ..selection.rule import Nominees
 from ..weight import SeededWeight
 from . import optimizers
 
-NARROW_FROM = 1 << 14
-"""A weight with fewer values keeps its statistics in float32: rounding would save nothing."""
+NARROW_FROM = 1 << 16
+"""A weight with fewer values keeps its statistics in float32: rounding would save little."""
 _MEMORY = 0.999  # of the running mean in "squares"
 
 
@@ -85,7 +85,7 @@ class Entries:
 
     @property
     def statistics(self) -> Format:
-        """The format of its running sums, and of its nominees'."""
+        """The format of its running sums."""
         is_large = self.weight.slice.matrix.size >= NARROW_FROM
         return BFLOAT16 if self._is_adapted and is_large else FLOAT32
 
@@ -168,8 +168,8 @@ class Entries:
     def move(self, move: Move, may_fill: bool = False) -> None:
         """Give the weight other positions, and have every column follow, one at a time."""
         if move.dropped or len(move.grow):
-            self.positions = None  # so that the old ones are freed as soon as the weight moves
             self.weight.slice.move(move, may_fill)
+            memory.release_freed_if_large(4 * move.count)
             self._rearrange(move)
 
     def follow(self) -> None:

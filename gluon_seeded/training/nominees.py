@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import numpy as np
 
 from .. import kernels
+from .._mx import memory
 from ..core import Matrix, watch
-from ..core.columns import Column, Format
+from ..core.columns import BFLOAT16, FLOAT32, INT8, PART, Column
 from ..core.gaps import Gaps
+from ..kernels import spans
+from ..kernels.interface import FULL_SHARE
 from ..selection.rule import Nominees
 from ..weight.storage import Slice
 from .workers import Cluster
 
 
 class Nominated:
-    """A table like `Entries`, whose columns are "sums" and "squares"."""
+    """A table like `Entries`, of "sums" and "squares". Infinite squares mark one that cannot grow.
+
+    Both are float32, or in a narrow table as `kernels.tally` keeps them: the squares bfloat16, and
+    each sum an int8 share of the largest that its squares allow.
+    """
 
     def __init__(self, positions: Gaps, sums: Column, squares: Column, steps: int) -> None:
         self.positions, self.steps = positions, steps
         self.columns = {"sums": sums, "squares": squares}
-        self.watch = watch.Watch(positions, sums.format)
+        self.watch = watch.Watch(positions, squares.format)
         """For the weight's slice, where backward finds it."""
 
     @classmethod
-    def start(cls, positions: Gaps, format: Format) -> Nominated:
-        sums, squares = (Column.zeros(format, positions.size) for _ in range(2))
+    def start(cls, positions: Gaps, is_narrow: bool) -> Nominated:
+        formats = (INT8, BFLOAT16) if is_narrow else (FLOAT32, FLOAT32)
+        sums, squares = (Column.zeros(format, positions.size) for format in formats)
         return cls(positions, sums, squares, 0)
 
-    def conformed(self, format: Format) -> Nominated:
-        """Itself, or if an older file has left it in another format, a copy in this one."""
-        if self.columns["sums"].format == format:
-            return self
-        sums, squares = (column.converted(format) for column in self.columns.values())
-        return Nominated(self.positions, sums, squares, self.steps)
+    @property
+    def is_narrow(self) -> bool:
+        return self.columns["sums"].format == INT8
 
     def add_step(self, weight: Slice, scale: float, cluster: Cluster | None, key: int) -> None:
         """Count what backward has left. `scale` takes the slice's gradient to the optimizer's."""
@@ -49,48 +54,51 @@ class Nominated:
             # These show how much clipping, the trainer's or the user's, has scaled the gradient.
             if not span.start and (raw := abs(before).sum()) > 0:
                 scale *= abs(watch.probes(weight.gradient())).sum() / raw
-            own = (key + span.start) % 2**32
-            kernels.accumulate(gradient, scale, squares[span], sums=sums[span], key=own)
+            if self.is_narrow:
+                own = (key + span.start) % 2**32
+                kernels.tally(gradient, scale, sums[span], squares[span], self.steps, own)
+            else:
+                kernels.accumulate(gradient, scale, squares[span], sums=sums[span])
         self.watch.clear()
         self.steps += 1
 
     def exclude_tracked(self, w: Matrix) -> None:
-        """Mark those that the weight tracks by now, as headroom may, so that they cannot grow."""
+        """Mark those that the weight tracks by now, as headroom may have made it."""
+        assert w.positions is not None
         for span, positions in self.positions.parts(w.position_dtype):
-            assert w.positions is not None
-            near = w.positions[slice(*w.entries_before(positions[[0, -1]] + np.array([0, 1])))]
-            places = positions.searchsorted(near)
-            places = places.compress(positions.take(places) == near) + span.start
-            self.columns["squares"].write(places, np.full(len(places), np.inf, np.float32), 0)
+            first, end = w.entries_before(positions[[0, -1]] + np.array([0, 1]))
+            for near in (w.positions[own] for own in spans(first, end, PART)):
+                places = positions.searchsorted(near)
+                self._exclude(places.compress(positions.take(places) == near) + span.start)
 
     def parts(self, w: Matrix) -> Iterator[Nominees]:
-        sums, squares = self.columns.values()
         for span, positions in self.positions.parts(w.position_dtype):
-            yield Nominees(positions, sums.read(span), squares.read(span), self.steps)
+            yield Nominees(positions, *self._read(span), self.steps)
 
     def whole(self, w: Matrix) -> Nominees:
         """Those that are untracked, and whose gradient has stayed finite."""
-        sums, squares = (column.read() for column in self.columns.values())
+        sums, squares = self._read(slice(None))
         positions, free = self.positions.to_numpy(w.position_dtype), np.isfinite(squares)
         return Nominees(positions[free], sums[free], squares[free], self.steps)
 
-    def among(self, w: Matrix, chosen: np.ndarray) -> Nominated:
-        """A smaller table, of those that are free to grow and are among these sorted positions."""
-        found = Nominated.start(Gaps.of(chosen), self.columns["sums"].format)
-        is_found = np.zeros(len(chosen), bool)
-        for span, positions in self.positions.parts(w.position_dtype):
-            first, end = (
-                chosen.searchsorted(positions[0]),
-                chosen.searchsorted(positions[-1], "right"),
-            )
-            places = positions.searchsorted(chosen[first:end])
-            is_found[first:end] = positions.take(places) == chosen[first:end]
+    def consume(self, w: Matrix, masks: Iterable[np.ndarray]) -> Nominated:
+        """A table of those that masks over its `parts` pick. It gives up its sums as it goes."""
+        positions, picked = [], {name: [c.values[:0].copy()] for name, c in self.columns.items()}
+        for mask, (span, part) in zip(masks, self.positions.parts(w.position_dtype)):
+            positions.append(Gaps.of(part.take(places := np.flatnonzero(mask))))
             for name, column in self.columns.items():
-                found.columns[name].values[first:end] = column.values[span].take(places)
-        missing = np.flatnonzero(~is_found)
-        found.columns["squares"].write(missing, np.full(len(missing), np.inf, np.float32), 0)
-        found.steps = self.steps
-        return found
+                picked[name].append(column.values[span].take(places))
+                memory.discard(column.values[max(0, span.start - PART) : span.stop])
+        sums, squares = (
+            Column(c.format, np.concatenate(picked[n])) for n, c in self.columns.items()
+        )
+        return Nominated(Gaps.joined(positions), sums, squares, self.steps)
+
+    def among(self, w: Matrix, chosen: np.ndarray) -> Nominated:
+        """`consume`, for those that are free to grow and are among these sorted positions."""
+        growing = w.untouched(chosen)
+        masks = (growing.tracks(p.positions) & np.isfinite(p.squares) for p in self.parts(w))
+        return self.consume(w, masks)
 
     def held_bytes(self) -> dict[str, int]:
         sizes = {f"nominee {name}": column.values.nbytes for name, column in self.columns.items()}
@@ -101,3 +109,15 @@ class Nominated:
         arrays = {name: add(column.values) for name, column in self.columns.items()}
         gaps, far = map(add, self.positions)
         return {"nominees": {"gaps": gaps, "far": far, **arrays, "steps": self.steps}}
+
+    def _read(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        sums, squares = (column.read(span) for column in self.columns.values())
+        if self.is_narrow:
+            with np.errstate(invalid="ignore"):  # in those that are marked
+                sums = np.sqrt(squares) * sums
+            sums *= np.float32(self.steps**0.5 / FULL_SHARE)
+        return sums, squares
+
+    def _exclude(self, places: np.ndarray) -> None:
+        if len(places):
+            self.columns["squares"].write(places, np.full(len(places), np.inf, np.float32), 0)

@@ -107,11 +107,6 @@ class Progress:
         state.tables.clear()
         state.attach()
         state.add_tables(self.histories)
-        for entries in (e for e in state.tables.values() if e.index in self.gathered):
-            self.gathered[entries.index] = self.gathered[entries.index].conformed(
-                entries.statistics
-            )
-        state.announce()
 
 
 def _infer_notes(state: State, loans: Mapping[SeededWeight, int]) -> None:

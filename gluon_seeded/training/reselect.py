@@ -16,7 +16,6 @@ from ..core.sources import Source
 from ..kernels import TILE
 from ..selection import Regrow, Selection, moves
 from ..selection.moves import Move
-from ..selection.rule import Nominees
 from ..selection.scout import Scout
 from ..tape import buffers
 from ..weight import SeededWeight
@@ -27,6 +26,8 @@ from .nominees import Nominated
 from .seen_rows import SeenRows
 from .view import View, read_only
 from .workers import Cluster
+
+_CHOICES = "select", "nominate"
 
 
 def pools(members: Sequence[Entries], per_layer: bool) -> list[list[Entries]]:
@@ -44,8 +45,8 @@ class _Plan:
 
     entries: Entries
     move: Move
-    arrivals: Nominated | None
-    """The newcomers, with what was seen of them as nominees."""
+    watched: Nominated | None
+    """The last nominees, or at least those of them that grow."""
     nominees: Gaps | None = None
 
 
@@ -100,25 +101,17 @@ class Reselection:
     def _plan(self, pool: Sequence[Entries]) -> list[_Plan]:
         rule, views = self._rule, [self._view(entries) for entries in pool]
         # Only the package's own rules are known to read a weight by parts.
-        is_ours = type(rule) in (Regrow, Scout) and vars(rule).keys().isdisjoint(
-            ["select", "nominate"]
-        )
+        is_ours = type(rule) in (Regrow, Scout) and vars(rule).keys().isdisjoint(_CHOICES)
         tracked = [] if is_ours else [view.whole() for view in views]
-        if isinstance(rule, Regrow) and is_ours:
-            swaps = rule.swaps(self._step, views)
-        else:
-            swaps = rule.select(self._step, tracked)  # type: ignore[assignment]
-        named, plans = [(e.weight.name, e.weight.slice.matrix) for e in pool], []
-        for move, view, (_, w) in zip(moves.plan(rule, named, swaps), views, named):
-            arrivals = None if view.nominated is None else view.nominated.among(w, move.grow)
-            plans.append(_Plan(view.entries, move, arrivals))
-            if view.nominated is not None:  # its memory is needed for the next nominees
-                self._forget(view.entries)
-            # The rule nominates among the positions that will be untracked.
-            view.nominated, view.gradient = (
-                None,
-                view.gradient and replace(view.gradient, move=move),
-            )
+        for view in (view for view in views if is_ours and view.nominated):
+            self._forget(view.entries)  # the rule uses them up, to make room for the next ones
+        named = [(entries.weight.name, entries.weight.slice.matrix) for entries in pool]
+        found = moves.plan(rule, named, rule.select(self._step, tracked or views))  # type: ignore[arg-type]
+        plans = [_Plan(view.entries, move, view.nominated) for view, move in zip(views, found)]
+        _shrink_process(sum(map(len, pool)) > TILE)
+        # The rule nominates among the positions that will be untracked.
+        for view, move in zip(views, found):
+            view.gradient = view.gradient and replace(view.gradient, move=move)
         after = [
             replace(
                 seen,
@@ -135,16 +128,15 @@ class Reselection:
     def _carry_out(self, plan: _Plan) -> None:
         entries = plan.entries
         entries.move(plan.move)
-        for part in (
-            [] if plan.arrivals is None else plan.arrivals.parts(entries.weight.slice.matrix)
+        w = entries.weight.slice.matrix
+        for arrived in (
+            [] if plan.watched is None else plan.watched.among(w, plan.move.grow).parts(w)
         ):
-            if (seen := np.isfinite(part.squares)).any():
-                arrived = Nominees(
-                    part.positions[seen], part.sums[seen], part.squares[seen], part.steps
-                )
-                entries.warm(arrived, self._step, self._rate(entries))
+            entries.warm(arrived, self._step, self._rate(entries))
         if plan.nominees is not None and plan.nominees.size:
-            self._candidates[entries.index] = Nominated.start(plan.nominees, entries.statistics)
+            # A user's rule is shown exact sums.
+            is_narrow = isinstance(self._rule, Scout) and entries.statistics.is_rounded
+            self._candidates[entries.index] = Nominated.start(plan.nominees, is_narrow)
 
     def _forget(self, entries: Entries) -> None:
         self._candidates.pop(entries.index, None)

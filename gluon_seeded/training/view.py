@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -63,6 +63,13 @@ class View:
     def nominee_parts(self) -> Iterator[Nominees]:
         if self.nominated is not None:
             yield from self.nominated.parts(self.entries.weight.slice.matrix)
+
+    def take_nominees(self, masks: Iterable[np.ndarray]) -> np.ndarray:
+        w = self.entries.weight.slice.matrix
+        if self.nominated is None:
+            return np.empty(0, w.position_dtype)
+        self.nominated = self.nominated.consume(w, masks)
+        return self.nominated.positions.to_numpy(w.position_dtype)
 
     def whole(self) -> Tracked:
         """For a user's rule: every array in full, and in float32."""

@@ -126,22 +126,19 @@ class Slice:
 
         With `may_fill`, a weight that now tracks every position counts as full.
         """
-
-        def moved(array: nd.NDArray, fresh: np.ndarray | float) -> nd.NDArray:
-            new = nd.empty(move.count, array.ctx)
-            move.apply(arrays.writable(array), fresh, arrays.view(new))
-            return new
-
-        # One array at a time, each freed before the next is made.
         w = self.matrix
-        self._variables, self._gradients = [], []
-        self.grads = [moved(grad, 0) for grad in self.grads]
-        memory.release_freed_if_large(4 * move.count)
+        old = [*((grad, 0.0) for grad in self.grads), (self.values, move.delta)]
+        # All that can fail comes first. A new array takes memory only as it is filled.
+        new = [arrays.allocate((move.count,), array.ctx) for array, _ in old]
         positions = None if may_fill and move.count == w.size else move.positions(w)
-        self.matrix = w = w._replace(positions=positions)
-        self._bind(w, moved(self.values, move.delta), self.grads)
-        del w
-        memory.release_freed_if_large(4 * move.count)
+        self._variables, self._gradients, self.grads = [], [], []
+        for _, target in new:
+            memory.release_freed_if_large(target.nbytes)
+            array, fresh = old.pop(0)
+            move.apply(arrays.writable(array), fresh, target)
+            del array
+        *grads, values = (array for array, _ in new)
+        self._bind(w._replace(positions=positions), values, grads)
         self.clear_untracked()
 
     def _bind(self, matrix: Matrix, values: nd.NDArray, grads: list[nd.NDArray]) -> None:

@@ -36,22 +36,40 @@ def test_rounding_keeps_what_is_not_finite(backend):
     assert_array_equal(rounded(values), values)
 
 
-def test_small_terms_add_up_in_a_rounded_column(backend):
-    sums, squares = np.zeros((2, 500), "H")
-    for step in range(1500):  # rounding to the nearest would stall at 256 terms
-        kernels.accumulate(np.ones(500, "f"), 2, squares, sums=sums, key=step * 0x9E3779B1 % 2**32)
-    assert_allclose([kernels.widen(a).mean() for a in (sums, squares)], [3000, 6000], rtol=0.01)
+@pytest.mark.parametrize("steps", [1, 50, 1500])  # rounding to the nearest would stall at 256
+def test_small_terms_add_up_in_three_bytes(backend, steps):
+    shares, squares = np.zeros(2000, "b"), np.zeros(2000, "H")
+    gradients = noise(0, steps * 2000).reshape(steps, -1) + np.float32(0.5)
+    for step, gradient in enumerate(gradients):
+        kernels.tally(gradient, 2, shares, squares, step, step * 0x9E3779B1 % 2**32)
+    squares, exact = kernels.widen(squares), 4 * (gradients**2).sum(0)
+    sums = shares / 127 * np.sqrt(steps * squares)
+    assert_allclose(
+        [sums.mean(), squares.mean()], [2 * gradients.sum(0).mean(), exact.mean()], 0.02
+    )
+    errors = (sums - 2 * gradients.sum(0)) / np.sqrt(exact)
+    assert errors.std() < 0.004 + steps / 350  # the gradient's own noise is near 1
+
+
+def test_a_tally_of_nothing_or_of_too_much_has_no_share(backend):
+    shares, squares = np.zeros(4, "b"), np.zeros(4, "H")
+    for step in range(2):
+        kernels.tally(np.float32([0, 1e30, np.nan, -1]), 1, shares, squares, step, 0)
+    assert shares[:3].tolist() == [0, 0, 0] and shares[3] < -125
+    assert_array_equal(kernels.widen(squares), [0, np.inf, np.nan, 2])
 
 
 def updated(loops, dtype):
     positions = generator.scatter(1, COUNT, 10**6)
     w = Matrix(Seeded(generator.NORMAL, 1, 0.5), (1000, 1000), positions, noise(0))
-    state, ages = np.zeros((4, COUNT), dtype), np.arange(COUNT).astype("H")
+    state, ages = np.zeros((3, COUNT), dtype), np.arange(COUNT).astype("H")
+    shares, squares = np.zeros(COUNT, "b"), np.zeros(COUNT, "H")
     for step in range(3):
         gains = np.float32([3, 2, 1])
         loops.adam_step(w, noise(step), *state[:2], NUMBERS, ages, gains, 0.9, 77 + step)
-        loops.accumulate(noise(step), 0.5, state[2], 0.9, state[3], 99 + step)
-    return w.delta.tobytes(), state.tobytes(), ages.tobytes()
+        loops.accumulate(noise(step), 0.5, state[2], 0.9, None, 99 + step)
+        loops.tally(noise(step), 0.5, shares, squares, step, 55 + step)
+    return b"".join(array.tobytes() for array in (w.delta, state, ages, shares, squares))
 
 
 @pytest.mark.parametrize("dtype", "fH")

@@ -43,14 +43,16 @@ def test_ties_can_be_taken_from_all_over():
     assert len(found) == 1000 and np.diff(found).max() < 260
 
 
-def test_a_coarse_top_k_errs_by_under_a_percent():
-    values, best = np.random.default_rng(0).standard_normal(400_000, "f"), TopK(3000, 0, True)
+@pytest.mark.parametrize("floor", [0, 2, 0.1])
+def test_a_coarse_top_k_errs_by_under_a_percent_or_says_so(floor):
+    values, best = np.random.default_rng(0).standard_normal(400_000, "f"), TopK(3000, floor, True)
     for start in range(0, len(values), 50_000):
         best.offer(0, values[start : start + 50_000], lambda hits, start=start: hits + start)
     best.trim(3000)
-    found = best.positions(0).to_numpy()
-    assert len(found) == 3000
-    assert abs(values[found]).min() > 0.995 * abs(np.delete(values, found)).max()
+    found = best.take(0).to_numpy()
+    assert len(found) == 3000 and best.is_saturated == (floor == 0.1)
+    is_close = abs(values[found]).min() > 0.99 * abs(np.delete(values, found)).max()
+    assert is_close != best.is_saturated
 
 
 @pytest.mark.parametrize("counts", [(90_000, 70_000), (5, 200_000), (300_000, 3), (9, 300_000)])

@@ -294,7 +294,7 @@ def test_the_search_from_a_sampled_floor_finds_what_the_tiles_hold(backend, case
         def growing(self, pool, count):
             assert count > 800 and all(weight.search for weight in pool)
             for seen in (pool, [dataclasses.replace(weight, search=None) for weight in pool]):
-                found.append([grow.tolist() for grow in super().growing(seen, count)[1]])
+                found.append([grow.tolist() for grow in super().growing(seen, count)])
             return super().growing(pool, count)
 
     if case == "a misleading sample":

@@ -25,6 +25,9 @@ WORKER = """
 
     adapted = build(seed=store.rank, kvstore=store, recipe=gs.Recipe(22, headroom=2, fade=True))
     gs.save_checkpoint(path + ".recipe", fit(*adapted, range(16), part))
+    gs.training.entries.NARROW_FROM = 0
+    narrow = build(seed=store.rank, kvstore=store, recipe=gs.Recipe(22))
+    gs.save_checkpoint(path + ".narrow", fit(*narrow, range(11), part), narrow[1])
 
     if store.rank:
         net[1].weight.delta[0] = 5
@@ -96,7 +99,8 @@ def test_two_half_batches_match_one_whole(run, name, steps, options):
 def test_workers_stay_identical_through_reselection_and_resume(run):
     names = ["0.straight", "1.straight", "0.resumed", "1.resumed"]
     assert len({(run[0] / name).read_bytes() for name in names}) == 1
-    assert (run[0] / "0.recipe").read_bytes() == (run[0] / "1.recipe").read_bytes()
+    for name in ("recipe", "narrow"):
+        assert (run[0] / f"0.{name}").read_bytes() == (run[0] / f"1.{name}").read_bytes()
 
 
 def test_workers_that_loaded_different_files_are_told(run):

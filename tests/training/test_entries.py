@@ -111,13 +111,17 @@ class Watching(gs.Selection):
         return [np.arange(500 * 500)[::-3]]
 
 
-@pytest.mark.parametrize(("recipe", "tolerance"), [(None, 1e-4), (gs.Recipe(), 0.03)], ids=str)
+class WatchingNarrowly(Watching, Scout):
+    """The recipe's rule has the narrow table."""
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [(Watching, 1e-4), (WatchingNarrowly, 0.05)])
 @pytest.mark.parametrize(("batch", "req"), [(4, "write"), (4, "add"), (90, "write"), (90, "add")])
-def test_nominees_sum_the_stock_gradient(recipe, tolerance, batch, req):
+def test_nominees_sum_the_stock_gradient(kind, tolerance, batch, req):
     """A small batch leaves its factors until the step, and a large one its samples."""
-    net, rule = mlp(sizes=(500, 500), budget=0.2), Watching()
+    net, rule = mlp(sizes=(500, 500), budget=0.2), kind()
     stock, gradients = copy_into(mlp(gluon.nn, (500, 500)), net), []
-    options = {"recipe": recipe, "selection": rule}
+    options = {"recipe": gs.Recipe(), "selection": rule}
     trainer = gs.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-3}, **options)
     for step in range(4):
         for each in (net, stock):
@@ -155,19 +159,19 @@ def test_a_rule_sees_the_mean_square_under_adam():
 
 
 def test_the_bytes_that_are_held():
-    net = mlp(sizes=(20, 200, 200, 4), budget=0.1)
+    net = mlp(sizes=(20, 300, 300, 4), budget=0.1)
     trainer = gs.Trainer(
         net.collect_params(), "adam", recipe=gs.Recipe(), selection=Scout(per_layer=True)
     )
     held = state_of(train(net, trainer, 6) and trainer).held_bytes()
     assert list(held) == weights(net)
-    assert {name: round(size / 4000) for name, size in held[net[1].weight].items()} == {
+    assert {name: round(size / 9000) for name, size in held[net[1].weight].items()} == {
         **{"position": 4, "delta": 4, "gradient": 4, "age": 2, "state 0": 2, "state 1": 2},
-        **{"nominee position": 2, "nominee sums": 4, "nominee squares": 4},
+        **{"nominee position": 2, "nominee sums": 2, "nominee squares": 4},
     }
     assert held[net[1].bias] == {
-        **{"position": 0, "delta": 800, "gradient": 800},
-        **{"age": 400, "state 0": 800, "state 1": 800},
+        **{"position": 0, "delta": 1200, "gradient": 1200},
+        **{"age": 600, "state 0": 1200, "state 1": 1200},
     }
 
 
@@ -184,12 +188,12 @@ def test_the_peak_of_a_recipe_is_little_over_what_is_held(options):
         print(run(1500, 11), peak_mb() - before)
     """
     count, megabytes = map(float, run_script(source).split()[-2:])
-    assert megabytes * 2**20 / count < 45
+    assert megabytes * 2**20 / count < 40
 
 
 def test_a_checkpoint_of_narrow_columns_resumes_for_ever():
-    pair = start("adam", gs.Recipe(24), seed=2, width=100, budget=0.02)
+    pair = start("adam", gs.Recipe(24), seed=2, width=350, budget=0.005)
     gs.load_checkpoint(FIXTURES / "v4-narrow.checkpoint", *pair)
-    straight = fit(*start("adam", gs.Recipe(24), width=100, budget=0.02), range(9))
+    straight = fit(*start("adam", gs.Recipe(24), width=350, budget=0.005), range(9))
     for ours, theirs in zip(values(fit(*pair, range(7, 9))), values(straight)):
         assert_allclose(ours, theirs, atol=1e-3)

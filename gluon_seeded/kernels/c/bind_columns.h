@@ -82,6 +82,16 @@ FUNCTION(accumulate) {
     PARSE("OfOfOI", &gradient, &job->scale, &squares, &job->keep, &sums, &job->key);
     job->in = READ(call, gradient, &job->length);
     job->squares = open_column(call, squares, "fH", PyBUF_WRITABLE);
-    if (sums != Py_None) job->means = open_column(call, sums, "fH", PyBUF_WRITABLE);
+    if (sums != Py_None) job->second = WRITTEN(call, sums, &job->length);
     return finish(call, loops->accumulate, 1);
+}
+
+FUNCTION(tally) {
+    PyObject *gradient, *shares, *squares;
+    long long steps;
+    PARSE("OfOOLI", &gradient, &job->scale, &shares, &squares, &steps, &job->key);
+    job->start = steps, job->in = READ(call, gradient, &job->length);
+    job->shares = SHAPED(call, shares, "b", PyBUF_WRITABLE, &job->length);
+    job->squares = open_column(call, squares, "H", PyBUF_WRITABLE);
+    return finish(call, loops->tally, 1);
 }

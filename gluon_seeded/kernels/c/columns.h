@@ -52,13 +52,37 @@ TASK(accumulate_task) {
         float *squares = opened(&job->squares, first, n, scratch);
         for (int i = 0; i < n; i++) squares[i] = squares[i] * keep + (gradient[i] * scale) * (gradient[i] * scale);
         stored(&job->squares, first, n, squares, job->key, 1);
-        if (!job->means.values) continue;
-        float *sums = opened(&job->means, first, n, scratch);
-        for (int i = 0; i < n; i++) sums[i] += gradient[i] * scale;
-        stored(&job->means, first, n, sums, job->key, 0);
+        if (!job->second) continue;
+        for (int i = 0; i < n; i++) job->second[first + i] += gradient[i] * scale;
     }
 }
 static void accumulate(Job *job) { run_pieces(accumulate_task, job, 16); }
+
+/* `start` is the count of earlier steps. */
+TASK(tally_task) {
+    OPEN_JOB;
+    const float scale = job->scale, unit = (float)(__builtin_sqrt(job->start) / FULL_SHARE);
+    const float per_unit = (float)(FULL_SHARE / __builtin_sqrt(job->start + 1.0));
+    float *restrict exact = scratch + PIECE;
+    EACH_PIECE {
+        const float *restrict gradient = job->in + first;
+        const uint32_t key = job->key + (uint32_t)first;
+        float *restrict squares = opened(&job->squares, first, n, scratch);
+        int8_t *restrict shares = job->shares + first;
+        for (int i = 0; i < n; i++) {
+            const float g = gradient[i] * scale, sum = shares[i] * unit * __builtin_sqrtf(squares[i]) + g;
+            squares[i] += g * g;
+            const float share = sum * per_unit / __builtin_sqrtf(squares[i]);
+            exact[i] = unless(!(__builtin_fabsf(share) < 2 * FULL_SHARE), share);
+        }
+        for (int i = 0; i < n; i++) {
+            const int share = (int)(exact[i] + 256 + (mix32(key + i) & 0x7FFF) * 0x1p-15f) - 256;
+            shares[i] = MAX(-FULL_SHARE, MIN(FULL_SHARE, share));
+        }
+        stored(&job->squares, first, n, squares, job->key, 1);
+    }
+}
+static void tally(Job *job) { run_pieces(tally_task, job, 32); }
 
 TASK(tracked_values_task) {
     OPEN_JOB;

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { CONSTANT, UNIFORM, NORMAL, FLOAT32, FLOAT16, BFLOAT16, KINDS };
-enum { MAX_AXES = 10, MAX_TARGETS = 2, NORM_ROWS = 32, GROUP = 256 };
+enum { MAX_AXES = 10, MAX_TARGETS = 2, NORM_ROWS = 32, GROUP = 256, FULL_SHARE = 127 };
 
 /* The values under the deltas. bases.h has the functions of each kind. */
 typedef struct {
@@ -48,6 +48,7 @@ typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;
     Column means, squares;
+    int8_t *shares;
     const uint8_t *gaps;
     uint32_t key;
     const float *in, *other, *bias, *gains, *filters, *gamma;
@@ -70,7 +71,7 @@ typedef struct {
     DO(transpose) DO(matmul) DO(matmul_transposed) DO(outer) DO(sparse_matmul) DO(sparse_transposed) \
     DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
     DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
-    DO(widen) DO(narrow) DO(adam_step) DO(add_gaps) DO(compress) DO(expand) \
+    DO(widen) DO(narrow) DO(adam_step) DO(tally) DO(add_gaps) DO(compress) DO(expand) \
     DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);

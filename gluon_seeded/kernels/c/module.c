@@ -43,7 +43,7 @@ FUNCTION(allow_core) {
 #define ENTRY(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {
     ENTRY(fill), ENTRY(take_rows), ENTRY(tracked_values), ENTRY(commit), ENTRY(accumulate), ENTRY(adam),
-    ENTRY(widen), ENTRY(narrow), ENTRY(adam_step), ENTRY(add_gaps),
+    ENTRY(widen), ENTRY(narrow), ENTRY(adam_step), ENTRY(tally), ENTRY(add_gaps),
     ENTRY(gate), ENTRY(passed), ENTRY(peaks), ENTRY(transpose), ENTRY(compress), ENTRY(expand),
     ENTRY(matmul), ENTRY(sparse_matmul), ENTRY(sampled), ENTRY(outer),
     ENTRY(depthwise), ENTRY(depthwise_backward), ENTRY(max_pool), ENTRY(unpool),

@@ -1,6 +1,16 @@
 """The kernels in NumPy: the definition of the C ones, and the fallback without a compiler."""
 
-from .columns import accumulate, adam, adam_step, add_gaps, commit, narrow, tracked_values, widen
+from .columns import (
+    accumulate,
+    adam,
+    adam_step,
+    add_gaps,
+    commit,
+    narrow,
+    tally,
+    tracked_values,
+    widen,
+)
 from .compression import compress, expand
 from .elements import gate, passed, peaks, read_file, transpose
 from .entries import fill, take_rows
@@ -42,6 +52,7 @@ __all__ = [
     "sigmoid",
     "sparse_matmul",
     "take_rows",
+    "tally",
     "tiles",
     "tracked_values",
     "transpose",

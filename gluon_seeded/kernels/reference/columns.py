@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..interface import TILE, Adam, Weight, spans
+from ..interface import FULL_SHARE, TILE, Adam, Weight, spans
 
 _PIECE = TILE // 8
 
@@ -30,14 +30,19 @@ def _open(column: np.ndarray, span: slice) -> np.ndarray:
     return values
 
 
-def _store(column: np.ndarray, span: slice, values: np.ndarray, key: int, half: int) -> None:
-    """Put back what `_open` gave. `half` says which 16 bits of each draw to use."""
-    if column.dtype == np.float32:
-        return
+def _draws(span: slice, key: int) -> np.ndarray:
     draws = np.arange(span.start, span.stop, dtype=np.uint32) + np.uint32(key)
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         draws ^= draws >> np.uint32(shift)
         draws *= np.uint32(factor)
+    return draws
+
+
+def _store(column: np.ndarray, span: slice, values: np.ndarray, key: int, half: int) -> None:
+    """Put back what `_open` gave. `half` says which 16 bits of each draw to use."""
+    if column.dtype == np.float32:
+        return
+    draws = _draws(span, key)
     draws = draws >> np.uint32(16) if half else draws & np.uint32(0xFFFF)
     draws += values.view(np.uint32)
     column[span] = draws >> np.uint32(16)
@@ -56,12 +61,39 @@ def accumulate(
     for span in spans(0, len(gradient), _PIECE):
         scaled = gradient[span] * np.float32(scale)
         if sums is not None:
-            total = _open(sums, span)
-            total += scaled
-            _store(sums, span, total, key, 0)
+            sums[span] += scaled
         total = _open(squares, span)
         total *= np.float32(keep)
         total += np.square(scaled, out=scaled)
+        _store(squares, span, total, key, 1)
+
+
+def tally(
+    gradient: np.ndarray,
+    scale: float,
+    shares: np.ndarray,
+    squares: np.ndarray,
+    steps: int,
+    key: int,
+) -> None:
+    """`accumulate` after so many steps, for sums that are held as int8 `shares`.
+
+    No sum of n terms is past sqrt(n * squares), so sum = share / FULL_SHARE * sqrt(n * squares).
+    Shares are rounded at random too.
+    """
+    unit, per_unit = (
+        np.float32(steps**0.5 / FULL_SHARE),
+        np.float32(FULL_SHARE / (steps + 1) ** 0.5),
+    )
+    for span in spans(0, len(gradient), _PIECE):
+        scaled, total = gradient[span] * np.float32(scale), _open(squares, span)
+        with np.errstate(all="ignore"):
+            sums = shares[span] * unit * np.sqrt(total) + scaled
+            total += scaled * scaled
+            exact = sums * per_unit / np.sqrt(total)
+        exact[~(abs(exact) < 2 * FULL_SHARE)] = 0  # the squares are zero, or not finite
+        draws = (_draws(span, key) & np.uint32(0x7FFF)).astype(np.float32) * np.float32(2**-15)
+        shares[span] = ((exact + 256 + draws).astype(np.int32) - 256).clip(-FULL_SHARE, FULL_SHARE)
         _store(squares, span, total, key, 1)
 
 
