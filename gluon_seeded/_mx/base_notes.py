@@ -69,7 +69,7 @@ def incoming(
     named: Named, header: Mapping[str, Any], values: Mapping[Parameter, Any]
 ) -> Notes | None:
     """The notes that a checkpoint gives a net. None if the net's own stay, which `convert` made."""
-    on_base = [param for param in named.values() if origins.tensor(param)]
+    on_base = [p for p in named.values() if (t := origins.tensor(p)) and not bases.is_incidental(t)]
     if on_base and ("base" in header or not any(isinstance(p, Virtual) for p in on_base)):
         return None
     known, notes = names.read(header), Notes({param: {} for param in named.values()})

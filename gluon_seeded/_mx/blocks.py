@@ -120,11 +120,16 @@ def replace_parameters(block: Block, replacements: Mapping[Parameter, Parameter]
 
 def set_attribute(stock: Callable[..., None], block: Block, name: str, value: Any) -> None:
     """Let a twin be replaced by whatever could have replaced the block that it was made from."""
-    old = vars(block).get(name)
-    if not (isinstance(old, Block) and isinstance(value, original_class(type(old)))):
+    old: Any = vars(block).get(name)
+    is_child = isinstance(old, Block) and isinstance(value, Block)
+    if not (is_child and issubclass(type(value), original_class(type(old)))):
         return stock(block, name, value)
     block.register_child(value, name)  # it may refuse
     del vars(block)[name]
+    new = value._collect_params_with_prefix()
+    for key, param in old._collect_params_with_prefix().items():
+        if key in new and getattr(param, "base_name", None):  # `merge` must replace that tensor
+            vars(new[key]).setdefault("base_name", param.base_name)
     return stock(block, name, value)
 
 

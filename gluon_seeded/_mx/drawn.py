@@ -10,6 +10,7 @@ import numpy as np
 
 import mxnet as mx
 from mxnet.gluon import Parameter, ParameterDict
+from mxnet.gluon.block import _BlockScope
 
 from . import arrays
 from .parameter import Pending, holds_floats
@@ -19,7 +20,7 @@ class _Draw(NamedTuple):
     asked: Pending
     checksum: tuple[int, int]
     among: frozenset[str]
-    """The names of all the Parameters that the call covered."""
+    """The names of all the Parameters that the call covered. None count inside a name scope."""
 
 
 _draws: weakref.WeakKeyDictionary[Parameter, _Draw] = weakref.WeakKeyDictionary()
@@ -31,7 +32,8 @@ def initialize(
 ) -> None:
     before = {param: param._data for param in params.values()}
     stock(params, init, *args, **kw)
-    among = frozenset(params.keys())
+    is_in_constructor = getattr(_BlockScope._current, "value", None) is not None
+    among = frozenset(() if is_in_constructor else params.keys())
     for param, old in before.items():
         is_matrix = param._data is not old and len(param.shape or ()) > 1
         if is_matrix and holds_floats(param, param.shape) and arrays.is_host(param._data[0].ctx):
@@ -50,7 +52,7 @@ def in_part_of(
 ) -> dict[Parameter, Pending]:
     """The matrices that still hold what was drawn for only a part of these Parameters.
 
-    That is how a constructor initializes the layers that it adds to a pretrained backbone.
+    That, or a call inside a name scope, is how a constructor initializes its layers.
     """
     names, found = {param.name for param in params}, {}
     for param in params:

@@ -104,4 +104,7 @@ def export(stock: Any, block: HybridBlock, *args: Any, **kwargs: Any) -> Any:
             f"{block.name} has seeded weights, which a Symbol file cannot hold. Export "
             "gs.to_dense(net), after calling hybridize() on it and running it once."
         )
+    if isinstance(block, SymbolBlock) and block._cached_op is None:
+        # Until it has run, as after `to_dense`, the stock method would write an empty file.
+        block._cached_op_args = [(False, param) for param in block.params.values()]
     return stock(block, *args, **kwargs)

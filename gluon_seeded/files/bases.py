@@ -20,6 +20,7 @@ from .places import Place
 
 OWN_VALUES = "base-{}.safetensors"
 """The name of a file with the values of `base=True`."""
+_OWN_PATTERN = OWN_VALUES.format("[0-9a-f]" * 12)
 _VARIABLE = "GLUON_SEEDED_BASE"
 _REMEDY = "give its path as base= to convert, load_checkpoint, read or merge"
 _in_use: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -96,8 +97,7 @@ class Finder:
         folders = [*self._folders, Path.cwd()]
         paths = [path for place in self._named for path in place.guesses(folders)]
         if not self._named:
-            pattern = OWN_VALUES.format("[0-9a-f]" * 12)
-            paths += (path for folder in self._folders for path in sorted(folder.glob(pattern)))
+            paths += (p for folder in self._folders for p in sorted(folder.glob(_OWN_PATTERN)))
         listed = filter(None, os.environ.get(_VARIABLE, "").split(os.pathsep))
         return list(dict.fromkeys([*paths, *map(models.resolve, listed)]))
 
@@ -135,6 +135,11 @@ class Own:
             f"it is a fine-tune of another base than '{self._tensor.file.name}'",
         )
         return self._tensor
+
+
+def is_own(model: Model) -> bool:
+    """Whether it holds a net's own values, and is no model that the user named."""
+    return model.origin is None or model.origin.match(_OWN_PATTERN)
 
 
 def is_incidental(tensor: Tensor) -> bool:

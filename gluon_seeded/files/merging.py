@@ -69,7 +69,10 @@ def _model_to_follow(
     for name, value in saved.values.items():
         if tensor := value.tensor if isinstance(value, Copied) else bases.tensor_of(value):
             wanted[name] = next(iter(known[name].keys if name in known else ()), name), tensor
-    for model in saved.models:
+    # Layers that joined a fine-tune may be on their own values. They count as new.
+    named = [model for model in saved.models if not bases.is_own(model)]
+    wanted = {name: w for name, w in wanted.items() if not (named and bases.is_own(w[1].model))}
+    for model in named or saved.models:
         if not isinstance(model, FileModel) or (model.layout is not None) != is_params:
             continue
         absent = [

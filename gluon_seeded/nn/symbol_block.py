@@ -14,6 +14,7 @@ from mxnet.gluon import Parameter
 
 from .._mx import parameter, symbols
 from .._mx.symbols import Entry, Graph, Node, Shape
+from ..tape.compression import bits_of, compress_activations
 from ..tape.release import releasing
 from ..weight import SeededWeight
 from .graph_layers import layer_for
@@ -46,9 +47,9 @@ class SymbolBlock(SeededLayer, gluon.SymbolBlock):
         inputs, params = symbols.flat_inputs(self, [x, *args]), dict(self.params.items())
         for param in filter(parameter.pending, params.values()):
             parameter.infer_and_finish(self, param, [x, *args])
-        program = _programs.get(self.name_scope())
-        if program is None or (program.params, program.is_numpy) != (params, mx.is_np_array()):
-            program = _programs[self.name_scope()] = _Program(Graph(self), params)
+        program, mode = _programs.get(self.name_scope()), (mx.is_np_array(), bits_of(self))
+        if program is None or (program.params, program.mode) != (params, mode):
+            program = _programs[self.name_scope()] = _Program(Graph(self), params, mode)
         with x.ctx:
             outputs = releasing(functools.partial(program.run, inputs, x.ctx))
         return symbols.nested_outputs(self, outputs)
@@ -61,8 +62,9 @@ class _Step(NamedTuple):
 
 
 class _Program:
-    def __init__(self, graph: Graph, params: dict[str, Parameter]) -> None:
-        self.params, self.is_numpy = params, mx.is_np_array()
+    def __init__(self, graph: Graph, params: dict[str, Parameter], mode: tuple[bool, int]) -> None:
+        self.params, self.mode = params, mode
+        """The mode is whether arrays are `mx.np`'s, and the bits of a saved activation."""
         self._graph, self._shapes = graph, functools.lru_cache(8)(self._infer_shapes)
         self._infers_shapes = any(node.lacks_a_shape for node in graph.nodes)
         self._steps: dict[int, _Step] = {}
@@ -82,7 +84,7 @@ class _Program:
             else:
                 step = _Step(node.inputs[:1], HybridSequential(prefix=""))
             assert isinstance(step.work, HybridSequential)
-            step.work.add(layer)
+            step.work.add(compress_activations(layer, mode[1]))
             self._steps[number] = step
         self._last_readers = {n: last for last, step in self._steps.items() for n, _ in step.inputs}
         self._last_readers.update((n, -1) for n, _ in graph.heads)

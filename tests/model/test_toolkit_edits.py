@@ -48,6 +48,10 @@ class Classifier(gluon.HybridBlock):
         return self.head(self.body(x))
 
 
+def names_of(net):
+    return net._collect_params_with_prefix()
+
+
 def test_a_twin_can_be_replaced_by_what_its_stock_class_could():
     net = gs.convert(Classifier(), 0.2, custom=True)
     with pytest.raises(TypeError, match="Changing attribute type"):
@@ -62,8 +66,8 @@ def test_a_twin_can_be_replaced_by_what_its_stock_class_could():
 def test_convert_again_for_a_new_head(state):
     source = Classifier()
     source.initialize()
-    source.save_parameters("base.params")
-    net = perturb(gs.convert(Classifier(), 0.2, custom=True, base="base.params"))
+    nd.save("base.params", {n.upper(): p.data() for n, p in names_of(source).items()})
+    net = perturb(gs.convert(Classifier(), 0.2, custom=True, base="base.params", rename=str.upper))
     body, net.head = values(net.body), nn.Dense(10, in_units=30)
     state == "blank" or net.head.initialize(init.Normal(3))
     if state == "edited":
@@ -80,9 +84,10 @@ def test_convert_again_for_a_new_head(state):
     train(net, gs.Trainer(net.collect_params(), "adam"), 2)
     gs.save_checkpoint("tuned.ckpt", net)
     gs.merge("tuned.ckpt", "merged.params")
-    source.head = nn.Dense(10)
-    source.load_parameters("merged.params")
-    assert_close(source(X), net(X))
+    merged = nd.load("merged.params")
+    assert len(merged) == 4
+    for name, param in names_of(net).items():
+        assert_close(merged[name.upper()], param.data())
 
 
 @pytest.mark.parametrize("base", [False, True])
@@ -94,6 +99,13 @@ def test_what_a_constructor_drew_is_drawn_again_from_seeds(base, tmp_path):
     assert values(net.head)[0].std() == pytest.approx(3, rel=0.1)
     gs.save_checkpoint("f", net.head)
     assert [path.name for path in tmp_path.iterdir()] == ["f"]
+
+
+def test_a_constructor_may_initialize_the_whole_net():
+    net = Classifier()
+    with net.name_scope():
+        net.initialize(init.Normal(3))
+    assert values(gs.convert(net, 0.2, custom=True))[0].std() == pytest.approx(3, rel=0.1)
 
 
 def test_a_draw_that_was_saved_is_not_thrown_away():

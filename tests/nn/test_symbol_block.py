@@ -74,11 +74,11 @@ def imports(params=None, name="model"):
 @pytest.mark.parametrize(("build", "x"), [(convnet, IMAGES), (Tagger, IDS)], ids=["conv", "rnn"])
 def test_outputs_and_gradients(build, x, start, sharing):
     export(source := build(), x)
-    net = imports("model-0000.params" if start == "own" else None)
+    net = imports(None if start == "file" else "model-0000.params")
     base = {"seeds": None, "file": "model-0000.params", "own": True}[start]
-    gs.convert(net, 0.5, base=base)
+    gs.convert(net, 0.5, base=base, discard_weights=start == "seeds")
     if start == "seeds":
-        net.initialize(mx.init.Xavier())
+        net.initialize(mx.init.Xavier(), force_reinit=True)
     results = net(x)
     if start != "seeds":
         assert_close(results[0], source(x)[0])
@@ -107,7 +107,6 @@ def test_it_trains_saves_merges_and_exports(base):
     gs.merge("tuned.ckpt", "merged.params")
     net.save_parameters("tuned.params")
     dense, again = gs.to_dense(net), gs.convert(imports(), 300, sample=IMAGES)
-    dense(IMAGES)
     dense.export("back")
     again.load_parameters("tuned.params")
     others = [imports(path) for path in ("merged.params", "tuned.params", "tuned.ckpt")]
@@ -155,6 +154,17 @@ def test_values_stay_dense_unless_they_become_a_base():
         gs.convert(net, 0.5)
     assert weights(net) == weights(net[1])
     assert_close(net[0](IMAGES), source(IMAGES))
+
+
+def test_its_activations_can_be_compressed():
+    export(convnet(), IMAGES)
+    net, gradients = gs.convert(imports(), 0.5, base="model-0000.params"), []
+    for bits in (32, 4, 32):
+        with autograd.record():
+            y = gs.compress_activations(net, bits)(IMAGES)
+        y.backward()
+        gradients.append(weights(net)[0].grad().asnumpy())
+    assert (gradients[0] == gradients[2]).all() and (gradients[0] != gradients[1]).any()
 
 
 def test_a_loop_is_refused_by_name():

@@ -201,5 +201,6 @@ def _fault(param: Parameter, init: Any) -> str | None:
     if parameter.is_sparse(param):
         return "it has sparse storage"
     if init and not initializers.is_computable(init):
-        return f"its {type(mx.init.create(init)).__name__} initializer cannot be seeded"
+        name = type(mx.init.create(init)).__name__
+        return f"no seed gives its {name} values; once it has them, base=True takes them"
     return None

@@ -117,6 +117,8 @@ def convert(
             kept = started_biases(choice, redrawn) if budget else set()
             refuse_to_lose(choice, {*kept, *redrawn})
         weights = _stand_ins(choice, seed)
+        for param in (p for p in weights if is_seeded and hasattr(p, "base_name")):
+            weights[param].base_name = param.base_name
         for param in loaded.intersection(matches, weights):
             weights[param].complete_shape(matches[param].shape)
         if sample is not None:

@@ -18,7 +18,7 @@ _NORMALIZATIONS = "BatchNorm", "LayerNorm", "InstanceNorm", "GroupNorm"
 
 
 def describe(block: gluon.SymbolBlock) -> None:
-    """Give its Parameters shapes, and initializers if they have no values. Gluon gives neither."""
+    """Give its Parameters the shapes and initializers that Gluon leaves out."""
     graph, named = Graph(block), dict(block.params.items())
     for param in named.values():
         if param.shape is None and parameter.finish_if_given(param):
@@ -80,7 +80,7 @@ def _shapes(node: Node) -> list[Shape]:
 
 
 def _complete(param: Parameter | None, shape: Shape, init: str | None) -> None:
-    if param is None or isinstance(param, SeededWeight) or parameter.is_initialized(param):
+    if param is None or isinstance(param, SeededWeight):
         return
     if shape and param.shape is None:
         parameter.set_shape(param, shape)
@@ -88,5 +88,5 @@ def _complete(param: Parameter | None, shape: Shape, init: str | None) -> None:
         # The graph may name an initializer that only the process which exported it had.
         with contextlib.suppress(AssertionError, TypeError, ValueError):
             param.init = mx.init.create(init)
-            if waiting := parameter.pending(param):
+            if (waiting := parameter.pending(param)) and not parameter.is_initialized(param):
                 parameter.defer(param, waiting._replace(init=param.init))

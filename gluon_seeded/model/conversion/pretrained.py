@@ -143,7 +143,8 @@ def load(
         param.base_name = () if has_file and isinstance(param, gluon.Constant) else None
     for old, (names, tensor) in matches.items():
         param = weights.get(old, old)
-        param.base_name = names.plain() if has_file else None
+        if has_file or is_first:
+            param.base_name = names.plain() if has_file else None
         if tensor is None:
             param.__dict__.pop("base_values", None)
         elif isinstance(value := firsts[old], Matrix):
