@@ -50,6 +50,8 @@ HAS_MXNET = (
 DEMO = ["scikit-learn"]
 PLOT = ["matplotlib"]
 PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers<1"]  # for the examples alone
+# These run beside MXNet's NumPy. That pandas has no wheel for Python 3.12.
+GLUONTS = ["gluonts==0.14.4", "pydantic<2", 'pandas==2.0.3; python_version < "3.12"']
 
 setup(
     name="gluon_seeded",
@@ -75,8 +77,9 @@ setup(
         "demo": DEMO,
         "plot": PLOT,
         "pretrained": PRETRAINED,
+        "gluonts": GLUONTS,
         "test": [*PRETRAINED, *PLOT, "pytest", "hypothesis", "scipy", "safetensors"],
-        "notebooks": [*PRETRAINED, *PLOT, "ipykernel", "nbclient"],
+        "notebooks": [*PRETRAINED, *PLOT, *GLUONTS, "ipykernel", "nbclient"],
         "lint": ["ruff==0.17.8", "mypy==2.5.0"],
     },
 )
