@@ -82,7 +82,7 @@ def test_outputs_and_gradients(build, x, start, sharing):
     results = net(x)
     if start != "seeds":
         assert_close(results[0], source(x)[0])
-    assert all(len(row.shape) == 1 for row in gs.summary(net).ordinary)
+    assert weights(net) and all(len(row.shape) == 1 for row in gs.summary(net).ordinary)
     stock = imports("model-0000.params")
     for name, param in perturb(net).collect_params().items():
         stock.collect_params()[name].set_data(param.data())
@@ -182,8 +182,8 @@ def test_under_numpy_semantics():
         source, x = nn.HybridSequential(), IMAGES.as_np_ndarray()
         source.add(nn.Conv2D(4, 3), nn.BatchNorm(), nn.MaxPool2D(), nn.Dense(5, "tanh"))
         export(source, x)
-        y = gs.convert(imports(), 0.5, base="model-0000.params")(x)
-        assert isinstance(y, mx.np.ndarray)
+        net = gs.convert(imports(), 0.5, base="model-0000.params")
+        assert len(weights(net)) == 4 and isinstance(y := net(x), mx.np.ndarray)
         assert_close(y, source(x))
     finally:
         mx.npx.reset_np()
