@@ -183,7 +183,8 @@ def test_under_numpy_semantics():
         source.add(nn.Conv2D(4, 3), nn.BatchNorm(), nn.MaxPool2D(), nn.Dense(5, "tanh"))
         export(source, x)
         net = gs.convert(imports(), 0.5, base="model-0000.params")
-        assert len(weights(net)) == 4 and isinstance(y := net(x), mx.np.ndarray)
+        y = net(x)
+        assert len(weights(net)) == 4 and isinstance(y, mx.np.ndarray)
         assert_close(y, source(x))
     finally:
         mx.npx.reset_np()
