@@ -64,7 +64,8 @@ class Gaps(NamedTuple):
         return positions
 
     def take(self, indices: np.ndarray) -> Gaps:
-        return Gaps.of(self.to_numpy().take(indices))
+        is_short = self.size and self.far[-1] + _WIDEST * self.size < 2**32
+        return Gaps.of(self.to_numpy(np.uint32 if is_short else np.int64).take(indices))
 
     def is_sound(self, limit: int) -> bool:
         """For arrays from a file: whether they are positions that rise, from 0 to below `limit`."""

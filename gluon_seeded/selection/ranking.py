@@ -12,7 +12,7 @@ from ..kernels import TILE
 Stream = Callable[[], Iterable[np.ndarray]]
 """Gives the same vectors each time that it is called."""
 
-_FEW = TILE // 4  # so many keys may be held at once
+_FEW = TILE // 2  # so many keys may be held at once
 _DIGIT = 12  # the bits of a key that one pass decides
 _LARGEST, _EXCLUDED = np.uint32(2**31 - 1), np.uint32(2**32 - 1)
 

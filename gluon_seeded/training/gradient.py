@@ -64,8 +64,9 @@ class Gradient:
     def peaks(self, floor: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The positions and sizes of all that is above `floor`, and of a little more, in order."""
         w = self.w
-        # Memory that is in proportion to the entries allows larger tiles, and so fewer calls.
-        for rows, tile in self._raw(min(max(TILE, len(w.delta) // 8), 16 * TILE)):
+        # Larger tiles take fewer calls. They may grow with the entries, and as the hits get rarer.
+        by_density = min(4, w.size // (20 * len(w.delta)) or 1) * TILE
+        for rows, tile in self._raw(min(max(by_density, len(w.delta) // 8), 16 * TILE)):
             self._clear_tracked(rows, tile)
             flat = tile.reshape(-1)
             hits = kernels.peaks(flat, 0.999 * floor / self.scale)
