@@ -47,7 +47,7 @@ HAS_MXNET = (
     ' or (sys_platform == "darwin" and platform_machine == "x86_64"))'
 )
 
-DEMO = ["scikit-learn"]
+DEMO = ["scikit-learn", "tqdm"]
 PLOT = ["matplotlib"]
 PRETRAINED = [*DEMO, "huggingface_hub", "tokenizers<1"]  # for the examples alone
 # These run beside MXNet's NumPy. That pandas has no wheel for Python 3.12.
@@ -78,7 +78,15 @@ setup(
         "plot": PLOT,
         "pretrained": PRETRAINED,
         "gluonts": GLUONTS,
-        "test": [*PRETRAINED, *PLOT, "pytest", "hypothesis", "scipy", "safetensors"],
+        "test": [
+            *PRETRAINED,
+            *PLOT,
+            "pytest",
+            "pytest-xdist",
+            "hypothesis",
+            "scipy",
+            "safetensors",
+        ],
         "notebooks": [*PRETRAINED, *PLOT, *GLUONTS, "ipykernel", "nbclient"],
         "lint": ["ruff==0.17.8", "mypy==2.5.0"],
     },

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from common import report, start
 from sklearn.datasets import load_digits
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, init, nd
 from mxnet.gluon import nn
@@ -83,7 +83,7 @@ def main() -> None:
 
     cross_entropy = gluon.loss.SigmoidBinaryCrossEntropyLoss()
     ones, zeros = nd.ones(BATCH), nd.zeros(BATCH)
-    for step in range(args.steps):
+    for _ in trange(args.steps, desc="DCGAN"):
         real = nd.array(digits[np.random.randint(len(digits), size=BATCH)])
         with autograd.record():
             fake = generator(noise(BATCH))
@@ -98,7 +98,6 @@ def main() -> None:
         loss.backward()
         generator_trainer.step(BATCH)
         nd.waitall()  # or the bar would count steps that MXNet has only queued
-        progress("DCGAN", args.steps, step + 1)
 
     samples = generator(noise(1000)).asnumpy()
     print(draw(samples[:8]))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 from common import report, start
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 import gluoncv
 import mxnet as mx
@@ -52,7 +52,7 @@ def main() -> None:
         trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 1e-3})
     targets_of = SSDTargetGenerator(negative_mining_ratio=-1)
     loss_of = gluoncv.loss.SSDMultiBoxLoss()
-    for step in range(1, args.steps + 1):
+    for _ in trange(args.steps, desc="SSD"):
         images, boxes, labels = pictures(BATCH)
         with autograd.record():
             scores, offsets, anchors = net(images)
@@ -65,7 +65,6 @@ def main() -> None:
             losses, *_ = loss_of(scores, offsets, classes, shifts)
         autograd.backward(losses)
         trainer.step(1)
-        progress("SSD", args.steps, step)
     report("mean average precision", precision(net, *test), "untrained", untrained, net)
 
 

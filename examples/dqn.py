@@ -6,9 +6,9 @@ from typing import Callable
 
 import numpy as np
 from common import report, start
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, init, lr_scheduler, nd
 from mxnet.gluon import nn
@@ -98,7 +98,7 @@ def main() -> None:
     carts = CartPoles(CARTS)
     fields = [("before", "f4", 4), ("action", "f4"), ("after", "f4", 4), ("fell", "f4")]
     memory = np.zeros(MEMORY, fields)
-    for step in range(args.steps):
+    for step in trange(args.steps, desc="DQN"):
         if step % TARGET_INTERVAL == 0:
             synchronize(net, target)
 
@@ -118,7 +118,6 @@ def main() -> None:
             loss = huber(net(before).pick(actions), goal)
         loss.backward()
         trainer.step(BATCH)
-        progress("DQN", args.steps, step + 1)
 
     length = episode_length(lambda observations: best_actions(net, observations))
     chance = episode_length(random_actions)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from common import download, read_text
 from tokenizers import Tokenizer
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
@@ -158,9 +158,8 @@ def main() -> None:
 
     net = load(folder, args.budget)
     trainer = trainer_for(net, args.rate, args.steps)
-    for step in range(args.steps):
+    for _ in trange(args.steps, desc="GPT-2"):
         train_step(net, trainer, train[np.random.randint(len(train))])
-        progress("GPT-2", args.steps, step + 1)
     gs.save_checkpoint(args.out, net, bits=4)
 
     with gs.base_only(net):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from common import read_text, report, start
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, init, lr_scheduler, nd
 from mxnet.gluon import nn, rnn
@@ -90,7 +90,7 @@ def main() -> None:
 
     cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
     batches = list(windows(train))
-    for step in range(args.steps):
+    for step in trange(args.steps, desc="LSTM"):
         if step % len(batches) == 0:
             state = net.lstm.begin_state(BATCH)
         words, successors = batches[step % len(batches)]
@@ -102,7 +102,6 @@ def main() -> None:
         loss.backward()
         gluon.utils.clip_global_norm([param.grad() for param in params.values()], CLIP)
         trainer.step(1)
-        progress("LSTM", args.steps, step + 1)
 
     counts = np.bincount(train, minlength=vocabulary) + 1
     unigram = math.exp(-np.log(counts[test] / counts.sum()).mean())

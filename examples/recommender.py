@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from common import report, start
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, init, lr_scheduler, nd
 from mxnet.gluon import nn
@@ -60,14 +60,13 @@ def main() -> None:
         trainer = gluon.Trainer(params, "adam", options)
 
     squared_error = gluon.loss.L2Loss()
-    for step in range(args.steps):
+    for _ in trange(args.steps, desc="ratings"):
         users, items, stars = map(nd.array, train[np.random.randint(len(train), size=BATCH)].T)
         with autograd.record():
             loss = squared_error(mean + net(users, items), stars)
         loss.backward()
         trainer.step(BATCH)
         nd.waitall()  # or the bar would count steps that MXNet has only queued
-        progress("ratings", args.steps, step + 1)
 
     users, items, stars = test.T
     predicted = mean + net(nd.array(users), nd.array(items)).asnumpy()

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 
 from common import download
+from tqdm import trange
 
 import gluon_seeded as gs
 from gluon_seeded.demo.data import Split, load_digits
-from gluon_seeded.demo.progress import progress
 from gluon_seeded.demo.training import accuracy, batches, fit
 
 from mxnet import gluon, nd
@@ -56,8 +56,8 @@ def main() -> None:
     net = load(download(args.model), args.budget, classes=10)
     recipe = gs.Recipe(args.steps)
     trainer = gs.Trainer(net.collect_params(), "adam", {"learning_rate": 0.01}, recipe=recipe)
-    stream = (batch for _, batch in zip(range(args.steps), batches(train, BATCH, args.steps, 0)))
-    fit(net, trainer, stream, lambda step: progress("ResNet", args.steps, step))
+    stream = (batch for _, batch in zip(trange(args.steps), batches(train, BATCH, args.steps, 0)))
+    fit(net, trainer, stream)
     gs.save_checkpoint(args.out, net, bits=6)
     print(f"test accuracy: {accuracy(net, test):.1%}")
     print(f"{args.out}: {args.out.stat().st_size:,} bytes")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from common import read_text, report, start
+from tqdm import trange
 
 import gluon_seeded as gs
-from gluon_seeded.demo.progress import progress
 
 from mxnet import autograd, gluon, init, lr_scheduler, nd
 from mxnet.gluon import nn
@@ -106,14 +106,13 @@ def main() -> None:
         trainer = gluon.Trainer(params, "adam", options)
 
     cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
-    for step in range(args.steps):
+    for _ in trange(args.steps, desc="text"):
         inputs, successors = sample(train)
         with autograd.record():
             loss = cross_entropy(net(inputs), successors)
         loss.backward()
         trainer.step(BATCH)
         nd.waitall()  # or the bar would count steps that MXNet has only queued
-        progress("text", args.steps, step + 1)
 
     held_out = (sample(test) for _ in range(20))
     nats = np.mean([cross_entropy(net(x), y).mean().asscalar() for x, y in held_out])

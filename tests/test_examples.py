@@ -35,7 +35,7 @@ def train(run, capsys):
     def train(name, seeded, steps, *arguments):
         run(name, "--steps", steps, *arguments, *["--seeded"] * seeded)
         out, err = capsys.readouterr()
-        assert "] 100%" in err
+        assert "100%|" in err
         counts = re.search(r"values stored: (\d+) of (\d+)", out.replace(",", ""))
         stored, total = map(int, counts.groups())
         assert 0 < stored < total / 4 if seeded else stored == total

@@ -1,20 +1,16 @@
 from __future__ import annotations
 
 import argparse
-import math
+import multiprocessing
+import os
 import sys
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import mxnet as mx
-from mxnet import gluon
-
-from .. import Recipe, Trainer, backend, convert, summary
-from .data import DataError, Split, load_digits, load_idx_folder
-from .progress import progress
-from .training import accuracy, batches, fit, lenet
-
-BATCH, RATE = 100, 0.003
+from .. import backend, convert, kernels
+from .data import DataError, load_digits, load_idx_folder
+from .sides import Result, run
+from .training import mlp
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,44 +18,42 @@ def main(argv: list[str] | None = None) -> None:
         "python -m gluon_seeded.demo", description="Train a seeded MLP beside its stock twin."
     )
     parser.add_argument("--data", type=Path, metavar="DIR", help="MNIST-format IDX files")
-    parser.add_argument("--budget", type=_budget, default=0.05, help="a share or a count (0.05)")
-    parser.add_argument("--epochs", type=int, help="default: 100 on the digits, 15 with --data")
+    parser.add_argument("--budget", type=_budget, default=0.01, help="a share or a count (0.01)")
+    parser.add_argument("--width", type=int, default=4096, help="of both hidden layers (4096)")
+    parser.add_argument("--epochs", type=int, help="default: 6 on the digits, 1 with --data")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    epochs = (15 if args.data else 100) if args.epochs is None else args.epochs
-    if epochs < 1 or args.seed < 0 or not args.budget:
-        parser.error("--epochs and --budget must be positive, and --seed not negative")
+    epochs = (1 if args.data else 6) if args.epochs is None else args.epochs
+    if min(epochs, args.width) < 1 or args.seed < 0 or not args.budget:
+        parser.error("--epochs, --width and --budget must be positive, and --seed not negative")
     try:
         train, test = load_idx_folder(args.data.expanduser()) if args.data else load_digits()
-        sizes = train.images.shape[1], int(max(train.labels.max(), test.labels.max())) + 1
-        nets = {"seeded": convert(lenet(*sizes), args.budget), "stock": lenet(*sizes)}
+        classes = int(max(train.labels.max(), test.labels.max())) + 1
+        sizes = [train.images.shape[1], args.width, args.width, classes]
+        convert(mlp(*sizes), args.budget)  # to refuse a bad budget before any training
     except (DataError, ValueError) as error:
         sys.exit(f"error: {error}")
 
     print(
-        f"MLP {sizes[0]}-300-100-{sizes[1]}, {len(train.labels):,} training and "
-        f"{len(test.labels):,} test images, {epochs} epochs, {backend()} kernels"
+        f"MLP {'-'.join(map(str, sizes))}, {len(train.labels):,} training and "
+        f"{len(test.labels):,} test images, {epochs} epochs, {backend()} kernels",
+        flush=True,
     )
-    rows = [_run(name, net, train, test, epochs, args.seed) for name, net in nets.items()]
-    print(f"\n{'':8}{'accuracy':>10}{'values stored':>16}{'bytes stored':>15}{'ms per step':>14}")
-    print("\n".join(rows))
+    os.environ.setdefault("OMP_NUM_THREADS", str(kernels.thread_count()))  # MXNet would take half
+    results = []
+    for budget in (args.budget, None):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = process.submit(run, sizes, budget, train, test, epochs, args.seed)
+            results.append(job.result())
+    _show(*results)
 
 
-def _run(name: str, net: gluon.Block, train: Split, test: Split, epochs: int, seed: int) -> str:
-    mx.random.seed(seed)
-    net.initialize(mx.init.Xavier())
-    steps = epochs * math.ceil(len(train.labels) / BATCH)
-    options = {"lr_scheduler": mx.lr_scheduler.CosineScheduler(steps, RATE), "learning_rate": RATE}
-    if name == "seeded":
-        trainer = Trainer(net.collect_params(), "adam", options, recipe=Recipe(steps))
-    else:
-        net.hybridize(static_alloc=True, static_shape=True)
-        trainer = gluon.Trainer(net.collect_params(), "adam", options)
-    seconds = fit(net, trainer, batches(train, BATCH, epochs, seed), partial(progress, name, steps))
-    report = summary(net)
-    dense = sum(row.values for row in report.ordinary)
-    values, size = report.stored_values + dense, report.stored_bytes + 4 * dense
-    return f"{name:8}{accuracy(net, test):>10.2%}{values:>16,}{size:>15,}{seconds * 1e3:>14.2f}"
+def _show(seeded: Result, stock: Result) -> None:
+    print(f"\n{'':8}{'accuracy':>10}{'values stored':>16}{'peak memory':>15}{'ms per step':>14}")
+    for name, (accuracy, megabytes, seconds, values) in (("seeded", seeded), ("stock", stock)):
+        print(f"{name:8}{accuracy:>10.2%}{values:>16,}{megabytes:>12.0f} MB{seconds * 1e3:>14.1f}")
+    share, speed = seeded.megabytes / stock.megabytes, stock.seconds / seeded.seconds
+    print(f"\nThe seeded net took {share:.0%} of the memory, at {speed:.1f} times the speed.")
 
 
 def _budget(text: str) -> float:

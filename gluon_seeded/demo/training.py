@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Callable
 
 import numpy as np
@@ -13,15 +13,17 @@ from mxnet import autograd, gluon, nd
 from .data import Split
 
 
-def lenet(features: int, classes: int) -> gluon.nn.HybridSequential:
-    """LeNet-300-100, in stock layers."""
+def mlp(*sizes: int) -> gluon.nn.HybridSequential:
+    """Stock Dense layers with ReLUs between them. The first size is the input's."""
     net = gluon.nn.HybridSequential()
-    net.add(
-        gluon.nn.Dense(300, "relu", in_units=features),
-        gluon.nn.Dense(100, "relu", in_units=300),
-        gluon.nn.Dense(classes, in_units=100),
-    )
+    for number, (inputs, units) in enumerate(zip(sizes, sizes[1:]), 2):
+        net.add(gluon.nn.Dense(units, "relu" if number < len(sizes) else None, in_units=inputs))
     return net
+
+
+def lenet(features: int, classes: int) -> gluon.nn.HybridSequential:
+    """LeNet-300-100"""
+    return mlp(features, 300, 100, classes)
 
 
 def batches(data: Split, size: int, epochs: int, seed: int) -> Iterator[Split]:
@@ -36,7 +38,7 @@ def batches(data: Split, size: int, epochs: int, seed: int) -> Iterator[Split]:
 def fit(
     net: gluon.Block,
     trainer: gluon.Trainer,
-    data: Iterator[Split],
+    data: Iterable[Split],
     after_step: Callable[[int], object] = lambda step: None,
 ) -> float:
     """Train a classifier, and return the mean seconds per step."""

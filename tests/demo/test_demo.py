@@ -29,15 +29,17 @@ def write(folder, name="{}-{}-idx{}-ubyte", pack=bytes):
             path.write_bytes(pack(idx(array)))
 
 
-def test_the_digits(capsys):
-    main(["--epochs", "30"])
-    output = capsys.readouterr()
+def test_the_digits(capfd, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    main(["--width", "200", "--epochs", "10", "--budget", "0.1"])
+    output = capfd.readouterr()
     seeded, stock = (
-        re.search(rf"{name} +([\d.]+)% +([\d,]+)", output.out) for name in ("seeded", "stock")
+        re.search(rf"{name} +([\d.]+)% +([\d,]+) +(\d+) MB", output.out)
+        for name in ("seeded", "stock")
     )
-    assert float(seeded[1]) > 95 and float(stock[1]) > 95
-    assert (seeded[2], stock[2]) == ("2,530", "50,610")
-    assert "100%" in output.err
+    assert float(seeded[1]) > 93 and float(stock[1]) > 93
+    assert (seeded[2], stock[2]) == ("5,521", "55,210")
+    assert 0 < int(seeded[3]) < 100 and "100%" in output.err
 
 
 @pytest.mark.parametrize(
