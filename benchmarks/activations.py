@@ -1,6 +1,7 @@
-"""The model zoo on 16 full-size images, where activations are most of the memory.
+"""Nets whose activations are most of their memory: 16 full-size images, or 8 x 512 tokens.
 
-A side takes five steps under a Recipe, the last of which reselects, and then the timed ones.
+Each side trains under a Recipe, which reselects at every fifth step this early. Memory is the peak
+resident size over the size after importing. Times are of the steps that do not reselect.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import nets
 import numpy as np
 from common import in_turns, print_table, resident_mb, serve, speedup
 
@@ -36,6 +38,12 @@ NETS = [
     "resnet50_v2",
     "own_resnet50",
 ]
+SWITCHED = ["resnet50_v1", "resnet50_v2", "own_resnet50", "transformer"]
+SWITCHES = {
+    "recomputed": "`recompute` on each block",
+    "compressed": "8 bits",
+    "both": "8 bits and `auto=True`",
+}
 
 
 class Bottleneck(nn.HybridBlock):
@@ -57,6 +65,8 @@ class Bottleneck(nn.HybridBlock):
 
 
 def build(name: str) -> gluon.Block:
+    if name == "transformer":
+        return nets.chain(*(nets.Attention(512, 8, 512) for _ in range(4)))
     if name != "own_resnet50":
         return gluon.model_zoo.vision.get_model(name)
     net = nn.HybridSequential()
@@ -70,22 +80,24 @@ def build(name: str) -> gluon.Block:
 
 
 def recompute_residual_blocks(block: gluon.Block) -> None:
-    if type(block).__name__.startswith(("Bottleneck", "BasicBlock")):
+    if type(block).__name__.startswith(("Bottleneck", "Attention")):
         gs.recompute(block)
 
 
 def measure(name: str, side: str) -> Iterator[list[float]]:
     """The seconds of one step after another, each with the peak megabytes so far."""
     baseline, net, size = resident_mb(), build(name), 299 if name == "inceptionv3" else 224
-    x = nd.array(np.random.default_rng(0).standard_normal((BATCH, 3, size, size), np.float32))
-    labels, loss_function = nd.arange(BATCH), gluon.loss.SoftmaxCrossEntropyLoss()
+    shape = (8, 512, 512) if name == "transformer" else (BATCH, 3, size, size)
+    x = nd.array(np.random.default_rng(0).standard_normal(shape, np.float32))
+    labels = nd.ones(shape[: 2 if name == "transformer" else 1])
+    loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
     if side != "stock":
         gs.convert(net, BUDGET, sample=x[:1])
     if side == "recomputed":
         net.apply(recompute_residual_blocks)
     if side in ("compressed", "both"):
         gs.compress_activations(net, bits=8)
-    if side in ("auto", "both"):
+    if side == "both":
         gs.recompute(net, auto=True)
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)
@@ -99,26 +111,36 @@ def measure(name: str, side: str) -> Iterator[list[float]]:
         with autograd.record():
             loss = loss_function(net(x), labels)
         loss.backward()
-        trainer.step(BATCH)
+        trainer.step(len(x))
         nd.waitall()
         yield [time.perf_counter() - start, resident_mb("VmHWM") - baseline]
+
+
+def compare(name: str, steps: int) -> tuple[list[str], list[list[str]]]:
+    """A net's row in the first table, and its rows in the second."""
+    sides = ["stock", "seeded", *(SWITCHES if name in SWITCHED else ())]
+    runs = np.array(in_turns([[name, side] for side in sides], steps))
+    timed = [step for step in range(1, steps) if step % 5 != 4]
+    seconds, peaks = runs[:, timed, 0], runs[:, -1, 1]
+    cells = [
+        [f"{peak:.0f}", f"{peaks[0] / peak:.2f}", speedup(seconds[0], own)]
+        for own, peak in zip(seconds, peaks)
+    ]
+    first = [name, f"{peaks[0]:.0f}", f"{statistics.median(seconds[0]):.1f}", *cells[1]]
+    others = zip(SWITCHES.values(), cells[2:], seconds[2:])
+    return first, [[name, title, *own, speedup(times, seconds[1])] for title, own, times in others]
 
 
 if __name__ == "__main__":
     serve(measure)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=NETS)
-    parser.add_argument("--steps", type=int, default=10, help="the 5th and the 10th reselect")
-    args, rows = parser.parse_args(), []
+    parser.add_argument("--only", nargs="+", default=[*NETS, "transformer"])
+    parser.add_argument("--steps", type=int, default=6)
+    args, exact, switched = parser.parse_args(), [], []
     for name in args.only:
-        sides = ["stock", "seeded", "recomputed"][: 2 + ("resnet" in name)]
-        runs = np.array(in_turns([[name, side] for side in sides], args.steps))
-        seconds, peaks = runs[:, 5:9, 0], runs[:, -1, 1]
-        row = [name, f"{peaks[0]:.0f}", f"{statistics.median(seconds[0]):.1f}"]
-        row += f"{peaks[1] / peaks[0]:.2f}", speedup(seconds[0], seconds[1])
-        if len(sides) > 2:
-            row += f"{peaks[2] / peaks[0]:.2f}", speedup(seconds[2], seconds[1])
-        rows.append(row + [""] * (7 - len(row)))
-        print(*row, sep="  ", file=sys.stderr, flush=True)
-    head = ["Net", "Stock, MB", "Stock, s", "Memory, x stock's", "Speed, x stock's"]
-    print_table([*head, "Recomputed: memory, x stock's", "Its time, x not recomputing"], rows)
+        first, others = compare(name, args.steps)
+        exact.append(first), switched.extend(others)
+        print(first, *others, sep="\n", file=sys.stderr, flush=True)
+    figures = ["Peak MB", "Stock's memory / ours", "Speed, x stock's"]
+    print_table(["Net", "Stock, MB", "Stock, s", *figures], exact)
+    print_table(["Net", "With", *figures, "Time, x without"], switched)

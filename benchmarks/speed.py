@@ -21,6 +21,7 @@ SIDES = {
     "stock": "Stock",
     "seeded": "Seeded",
     "faded": "Faded",
+    "bare": "No Recipe",
     "torch": "PyTorch",
     "csr": "PyTorch CSR",
 }
@@ -34,7 +35,7 @@ def rounds(name: str, side: str) -> Iterator[list[float] | None]:
     x = np.random.default_rng(0).standard_normal(work.shape, np.float32)
     step = module.torch_step(work, side, x) if is_peer else gluon_step(work, side, x)[0]
     # Other steps are all alike, so a few slow ones are enough.
-    interval = 50 if side in ("seeded", "faded") and work.train else 3
+    interval = 50 if side in ("seeded", "faded", "bare") and work.train else 3
     for _ in range(3):
         step()
     yield None
@@ -57,9 +58,9 @@ if __name__ == "__main__":
     serve(rounds)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
-    default = list(SIDES)[1 : None if importlib.util.find_spec("torch") else 3]
+    default = ["seeded", "faded", "torch", "csr"][: 4 if importlib.util.find_spec("torch") else 2]
     parser.add_argument("--sides", nargs="+", choices=list(SIDES)[1:], default=default)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args, times, memory = parser.parse_args(), [], []
     for name in args.only:
         runs = compare(name, ["stock", *args.sides], args.rounds)

@@ -38,6 +38,7 @@ TASKS = {
     "transformer": Task("Transformer, 10%: loss", 0.1, 1000, "adam", {"learning_rate": 2e-3}),
 }
 SIDES = ["Seeded", "Dense", "Dense, tapered", "Narrower", "Narrower, 3x rate", "Pruned"]
+COMPRESSED = {"Seeded, 8 bits": 8, "Seeded, 4 bits": 4}
 
 
 def run(name: str, side: str, seed: int, data: str, validate: bool) -> list[float]:
@@ -62,8 +63,9 @@ def run(name: str, side: str, seed: int, data: str, validate: bool) -> list[floa
     net = build(1)
     net.infer_shape(sample)
     values = round(task.budget * sides.count(net))
-    if side == "Seeded":
+    if is_seeded := side.startswith("Seeded"):
         gs.convert(net, task.budget)
+        gs.compress_activations(net, COMPRESSED.get(side, 32))
     elif side.startswith("Narrower"):
         net = sides.narrowed(build, sample, values)
     net.initialize(mx.init.Xavier())
@@ -74,8 +76,8 @@ def run(name: str, side: str, seed: int, data: str, validate: bool) -> list[floa
         {**task.options, "learning_rate": rate},
         stream,
         task.steps,
-        recipe=gs.Recipe(task.steps) if side == "Seeded" else None,
-        tapered=side not in ("Seeded", "Dense"),
+        recipe=gs.Recipe(task.steps) if is_seeded else None,
+        tapered=not is_seeded and side != "Dense",
         pruned_to=values if side == "Pruned" else None,
     )
     if not is_text:
@@ -91,15 +93,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="has mnist/ and text/tinyshakespeare.txt")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    every = [SIDES[0], *COMPRESSED, *SIDES[1:]]
+    parser.add_argument("--sides", nargs="+", choices=every, default=every)
     parser.add_argument("--validate", action="store_true")
     args, rows = parser.parse_args(), []
     for name in args.only:
-        jobs = [(name, side, seed, args.data, args.validate) for side in SIDES for seed in range(3)]
-        figures, counts = np.reshape(call_all(jobs, CORES), (len(SIDES), 3, 2)).transpose(2, 0, 1)
-        cells = [
-            mean_and_spread(row, 2 + ("loss" in TASKS[name].title)) for row in figures.tolist()
-        ]
-        rows.append(
-            [TASKS[name].title, " / ".join(f"{counts[n, 0]:,.0f}" for n in (0, 1, 3)), *cells]
+        chosen = args.sides
+        jobs = [(name, side, s, args.data, args.validate) for side in chosen for s in range(3)]
+        figures, counts = np.reshape(call_all(jobs, CORES), (len(chosen), 3, 2)).transpose(2, 0, 1)
+        digits, sizes = 2 + ("loss" in TASKS[name].title), dict(zip(chosen, counts[:, 0]))
+        values = (
+            f"{sizes[side]:,.0f}" for side in ("Seeded", "Dense", "Narrower") if side in sizes
         )
-    print_table(["Task", "Values: seeded / dense / narrower", *SIDES], rows)
+        cells = (mean_and_spread(row, digits) for row in figures.tolist())
+        rows.append([TASKS[name].title, " / ".join(values), *cells])
+    print_table(["Task", "Values: seeded / dense / narrower", *args.sides], rows)

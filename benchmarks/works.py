@@ -73,7 +73,7 @@ def gluon_net(work: Work) -> Any:
 def gluon_step(
     work: Work, side: str, x: np.ndarray, net: Any = None
 ) -> tuple[Callable[[], None], Any]:
-    """A "stock", "seeded" or "faded" step, and its trainer. Ours select at every 50th."""
+    """A "stock", "seeded", "faded" or "bare" step, and its trainer. Ours select at every 50th."""
     import gluon_seeded as gs
     from gluon_seeded.training import state_of
 
@@ -96,11 +96,11 @@ def gluon_step(
         trainer.step(len(x))
         nd.waitall()
 
-    if side == "faded":
+    if side == "faded":  # in one step
         trainer = gs.Trainer(params, "adam", options, recipe=gs.Recipe(5, fade=True))
         step()
-        # That faded in one step. Go on as a long run would from its 500th.
-        trainer = gs.Trainer(params, "adam", options, recipe=gs.Recipe(2500, fade=True))
+    if side in ("seeded", "faded") and work.train:  # go on as a long run would from its 500th step
+        trainer = gs.Trainer(params, "adam", options, recipe=gs.Recipe(2500, fade=side == "faded"))
         state_of(trainer).steps = 500
     elif work.train:
         trainer = (gluon.Trainer if side == "stock" else gs.Trainer)(params, "adam", options)
