@@ -90,10 +90,10 @@ def _releasing(block: gluon.Block) -> Forward:
     return forward
 
 
-def _recomputing(block: gluon.Block, inner: Any, calls: list[int]) -> Forward:
+def _recomputing(block: gluon.Block, inner: Any, _calls: list[int]) -> Forward:
     inner = upgraded(inner)
     forward = inner if isinstance(inner, Forward) else Forward(block, inner)
-    forward.recomputes, forward.calls = True, calls[0]
+    forward.recomputes = True
     return forward
 
 

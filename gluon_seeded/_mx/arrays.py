@@ -84,7 +84,7 @@ def writable(array: nd.NDArray) -> np.ndarray:
 
 
 def size_in_bytes(array: nd.NDArray) -> int:
-    return array.size * np.dtype(array.dtype).itemsize
+    return math.prod(array.shape) * np.dtype(array.dtype).itemsize
 
 
 def is_plain(x: Any) -> bool:

@@ -12,6 +12,9 @@ from mxnet.gluon import Block, Parameter, ParameterDict
 from .layers import persists
 from .parameter import Virtual
 
+COMPILER_FLAGS = frozenset({"_active", "_is_piece", "_cached_op", "_in_format", "_out_format"})
+"""A block's attributes that say how it runs, and not what it computes."""
+
 
 def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:
     """Every block of a net with its structural name, such as "features.0", parents first."""

@@ -24,7 +24,7 @@ from mxnet import Context, autograd, nd, operator
 from mxnet.base import _LIB, MXCallbackList, MXNetError, c_handle_array, check_call
 
 from ..core.interrupts import uninterrupted
-from . import arrays, memory, topology
+from . import arrays, bulking, memory, topology
 from .topology import Topology
 
 Gradients = Sequence[Optional[np.ndarray]]
@@ -272,8 +272,9 @@ def _backward_and_wait(stock: Callable[..., int], arguments: tuple[Any, ...]) ->
         try:
             collect()
             graph, _is_retained = _inspected(arguments), _retains(arguments)
-            check_call(stock(*arguments))
-            settle()
+            with bulking.as_wanted():
+                check_call(stock(*arguments))
+                settle()
             if arguments[7].value:  # train_mode
                 _finish(_jobs, graph)
         except MXNetError as error:

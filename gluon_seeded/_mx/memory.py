@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import mmap
 import re
 
@@ -32,12 +31,12 @@ def use_huge_pages(values: np.ndarray) -> None:
         _advise(values, mmap.MADV_HUGEPAGE)
 
 
-def room_below_peak() -> float:
-    """How many more bytes may become resident before the process sets a new peak."""
+def resident() -> tuple[int, int]:
+    """The process's resident bytes, and their peak. Zeros on a system that does not tell."""
     with contextlib.suppress(FileNotFoundError), open("/proc/self/status", "rb", 0) as file:
         if found := re.search(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)", file.read(4096)):
-            return 1024 * (int(found[1]) - int(found[2]))
-    return math.inf
+            return 1024 * int(found[2]), 1024 * int(found[1])
+    return 0, 0
 
 
 def release_freed() -> None:

@@ -74,27 +74,30 @@ def _with_a_variable(array: nd.NDArray) -> nd.NDArray:
 
 def has_variables(array: nd.NDArray) -> bool:
     """Whether a backward from this array would find any gradient to fill."""
-    return name_of(array) is not None and _has_variables(autograd.get_symbol(array))
+    return name_of(array) is not None and needs_gradient(autograd.get_symbol(array))
 
 
-def _has_variables(entry: symbol.Symbol) -> bool:
+def needs_gradient(entry: symbol.Symbol) -> bool:
     return any(name.startswith("var") for name in entry.list_inputs())
 
 
-def reaches_past(results: Sequence[nd.NDArray], since: int, known: Sequence[nd.NDArray]) -> bool:
-    """Whether the nodes after `since` take a gradient to any older array but the `known` ones."""
-    allowed = {autograd.get_symbol(a).list_outputs()[0] for a in known if name_of(a)}
-    queue, seen = [autograd.get_symbol(array) for array in results], set()
+def entry_of(array: nd.NDArray) -> str | None:
+    """Unlike `name_of`, this tells one result of a node from another."""
+    return autograd.get_symbol(array).list_outputs()[0] if name_of(array) else None
+
+
+def older_sources(results: Sequence[nd.NDArray], since: int) -> dict[str, symbol.Symbol]:
+    """By `entry_of`, the older arrays that these were computed from by nodes after `since`."""
+    queue, seen, found = [autograd.get_symbol(array) for array in results], set(), {}
     while queue:
         children = queue.pop().get_children()
         for number, entry in enumerate([] if children is None else children.list_outputs()):
             if serial(entry) <= since:
-                if entry not in allowed and _has_variables(children[number]):
-                    return True
+                found[entry] = children[number]
             elif serial(entry) not in seen:
                 seen.add(serial(entry))
                 queue.append(children[number])
-    return False
+    return found
 
 
 class Topology(NamedTuple):

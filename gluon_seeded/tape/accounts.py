@@ -63,6 +63,11 @@ def held_back() -> Iterator[list[Entry]]:
         _thread.entries = outer
 
 
+def is_holding_back() -> bool:
+    """Whether this thread is in a run that may be recomputed."""
+    return _thread.entries is not None
+
+
 def of_last_pass(named: Iterable[tuple[str, gluon.Block]]) -> dict[str, int]:
     """The bytes of each of these blocks that saved any, under its first name."""
     names: dict[object, str] = {}

@@ -57,6 +57,7 @@ _regions: list[_Region] = []
 _lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
 # An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
 _returned: deque[weakref.ref] = deque()
+_ceiling = 0  # a little over the most bytes that the process has been thought to need
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire,
@@ -67,7 +68,7 @@ os.register_at_fork(
 
 def empty(shape: tuple[int, ...]) -> np.ndarray:
     """An uninitialized float32 array, whose memory returns to the pool with its last view."""
-    count = math.prod(shape)
+    count = int(math.prod(shape))
     if count < SMALLEST:
         return np.empty(shape, np.float32)
     size = -(-4 * count // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -110,11 +111,19 @@ def release() -> None:
                 region.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
-def make_room(size: int) -> None:
-    """Before work that may take so many bytes: give pages back, if keeping them would set a peak.
+def make_room(size: int, is_frugal: bool = True) -> None:
+    """Before work that may take so many bytes: give pages back, if keeping them could set a peak.
 
     Freed pages, ours and malloc's, make the next step faster. But neither can use the other's.
+    Unless `is_frugal`, the peak may rise as far as all of `size` would have needed, so that steps
+    which are alike give nothing back.
     """
+    global _ceiling
     for give_back in (release, memory.release_freed):
-        if memory.room_below_peak() < size:
-            give_back()
+        now, peak = memory.resident()
+        if now + size <= (peak if is_frugal else _ceiling) or not now:
+            return
+        give_back()
+    if not is_frugal:
+        needed = memory.resident()[0] + size
+        _ceiling = max(_ceiling, needed + needed // 64)

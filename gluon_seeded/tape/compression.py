@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,12 +23,17 @@ from .saved import Kept, Saved, Value
 
 AnyBlock = TypeVar("AnyBlock", bound=gluon.Block)
 ATTRIBUTE = "activation_bits"
-_REMEMBERED = 64  # values for each layer
 
-# By a layer's `params`, then by a checksum: how many passes have saved that value, and the last.
-_repeats: weakref.WeakKeyDictionary[object, dict[str, tuple[int, int]]] = (
-    weakref.WeakKeyDictionary()
-)
+
+class _Repeats(NamedTuple):
+    """For each value that a layer has saved: how many passes in a row had the very same."""
+
+    pass_number: int
+    latest: dict[str, int]
+    before: dict[str, int]
+
+
+_repeats: weakref.WeakKeyDictionary[object, _Repeats] = weakref.WeakKeyDictionary()  # by `params`
 _shared: weakref.WeakValueDictionary[object, Compressed] = weakref.WeakValueDictionary()
 
 
@@ -86,15 +91,18 @@ def compressed(value: Value, layer: gluon.Block, learned: Sequence[np.ndarray]) 
     return found
 
 
+def forget_repeats() -> None:
+    """When a run is loaded: its next pass may equal the last one, and is no repeat of it."""
+    _repeats.clear()
+
+
 def _seed(layer: gluon.Block, checksums: list[tuple[int, int]]) -> int:
-    """The rounding follows from the data, the weights, and how many passes have seen that pair.
+    """The rounding follows from the data, the weights, and how often that pair has just come.
 
     So each pass rounds afresh, a resumed run repeats it, and no generator of the user's moves.
     """
-    seen, key = _repeats.setdefault(layer.params, {}), str(checksums)
-    count, last = seen.pop(key, (0, -1))
-    count += last != graph.pass_number()
-    if len(seen) >= _REMEMBERED:
-        seen.pop(next(iter(seen)), None)
-    seen[key] = count, graph.pass_number()
+    repeats, key = _repeats.get(layer.params, _Repeats(-1, {}, {})), str(checksums)
+    if repeats.pass_number != graph.pass_number():
+        repeats = _repeats[layer.params] = _Repeats(graph.pass_number(), {}, repeats.latest)
+    count = repeats.latest.setdefault(key, repeats.before.get(key, 0) + 1)
     return derive_seed(count, key) % 2**32

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mxnet import nd
+from mxnet import autograd, nd
 
 from .._mx import arrays, topology
 from . import layouts, saved
@@ -51,6 +51,15 @@ def read(x: nd.NDArray, is_recording: bool, will_compress: bool) -> Value:
     if will_compress and name not in _steady and operator not in _KEEP_THEIR_RESULT:
         return Value(values, Kept(values, (name, number)))
     return Value(values, _borrowed.setdefault((name, number), borrowed))
+
+
+def held(x: nd.NDArray) -> nd.NDArray:
+    """An array's values as they are now, outside the graph. A user's own array is copied."""
+    name = topology.name_of(x)
+    if x.stype == "default" and name and (name in _steady or not topology.is_leaf(name)):
+        return x.detach()
+    with autograd.pause():
+        return x.copy()
 
 
 @contextlib.contextmanager

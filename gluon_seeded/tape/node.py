@@ -12,12 +12,13 @@ import numpy as np
 import mxnet as mx
 from mxnet import autograd, nd
 
-from .._mx import arrays, graph, threads, topology
+from .._mx import arrays, bulking, graph, threads, topology
 from ..weight.use import Use
 from . import accounts, buffers, compression, inputs, layouts, saved
 from .op import Call, Gradients, Op, Shape
 from .saved import Kept, Saved, Value
 
+_HUGE = 1 << 18  # values in an array whose memory is worth some time
 _TEMPORARIES = 4  # arrays that an op may take, or the stock sum and ReLU beside a node
 
 
@@ -35,11 +36,13 @@ def run(
     running = accounts.running_layer()
     layers = [running if op.layer is None else op.layer for op in ops]
     reads = given if ops[0].reads_inputs else ()
-    values = [inputs.read(x, is_recorded, compression.bits_of(layers[0]) < 32) for x in reads]
-    node = _Node([value.array.shape for value in values] or [x.shape for x in given])
+    compresses = compression.bits_of(layers[0]) < 32
+    values = [inputs.read(x, is_recorded, compresses) for x in reads]
+    shapes = [value.array.shape for value in values] or [x.shape for x in given]
+    node = _Node(shapes, is_frugal=compresses or accounts.is_holding_back())
     firsts = [value.saved for value in values] if is_recorded else []
     for op, own, layer in zip(ops, uses, layers):
-        _make_room(op.shapes[0], *(value.array.shape for value in values))
+        node.make_room(op.shapes[0], *(value.array.shape for value in values))
         vectors = [saved.copied(vector, vector.shape) for vector in op.vectors]
         matrices, learns = [use.matrix() for use in own], [use.learns for use in own]
         call = Call(ctx, matrices, vectors, learns, is_recorded, layer)
@@ -54,12 +57,14 @@ def run(
     results = [arrays.moved(result, ctx) for result in results]
     if is_recorded:
         results = node.record(given, results, matrix)
+        if outputs[0].size >= _HUGE:
+            bulking.avoid_in_next_pass()
         node.remember(results, outputs, remade)
         for x, first in zip(given, firsts):
             inputs.share_snapshot(x, first)
     del values, firsts
     buffers.collect()
-    _make_room(op.shapes[0])
+    node.make_room(op.shapes[0])
     return results
 
 
@@ -72,10 +77,14 @@ class _Step(NamedTuple):
 class _Node:
     """It must not hold the results or the inputs, or the graph would keep itself alive."""
 
-    def __init__(self, input_shapes: list[Shape]) -> None:
+    def __init__(self, input_shapes: list[Shape], is_frugal: bool) -> None:
         self.steps: list[_Step] = []
-        self._input_shapes = input_shapes
+        self._input_shapes, self._is_frugal = input_shapes, is_frugal
         self._origin: inputs.Origin | None = None
+
+    def make_room(self, *shapes: Shape) -> None:
+        if (count := max(map(math.prod, shapes), default=0)) >= _HUGE:
+            buffers.make_room(_TEMPORARIES * 4 * count, self._is_frugal)
 
     def record(
         self, given: Sequence[nd.NDArray], results: list[nd.NDArray], matrix: bool
@@ -112,7 +121,7 @@ class _Node:
         for number in reversed(range(len(self.steps))):
             op, call, uses = self.steps[number]
             before = self.steps[number - 1].op.shapes if number else self._input_shapes
-            _make_room(op.shapes[0], *before)
+            self.make_room(op.shapes[0], *before)
             start = end - len(op.vectors) - sum(len(use.shapes) for use in uses)
             rest = iter(gradients[start:end])
             targets = [list(itertools.islice(rest, len(use.shapes))) for use in uses]
@@ -134,12 +143,7 @@ class _Node:
         if is_final:
             self.steps, self._origin = [], None
         del heads, dxs
-        _make_room(*self._input_shapes)
-
-
-def _make_room(*shapes: Shape) -> None:
-    if (count := max(map(math.prod, shapes), default=0)) >= 4 * saved.LARGE:
-        buffers.make_room(_TEMPORARIES * 4 * count)
+        self.make_room(*self._input_shapes)
 
 
 def _hand_over(uses: list[Use], sources: Sequence, targets: list[list]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, Callable
@@ -10,21 +11,24 @@ from typing import Any, Callable
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 
-from .._mx import arrays, graph, parameter, topology
+from .._mx import arrays, bulking, graph, parameter, topology
 from ..weight import SeededWeight
-from . import accounts, buffers, inputs, layouts, trees
+from . import accounts, buffers, inputs, layouts, runs, trees
 from .release import made_since
 from .runs import Arguments, Run, are_alike, fingerprints
 from .statistics import Place, swapped
 
-_replaying = threading.RLock()  # branches of a net may run back at once, and share Parameters
+# Branches of a net may run back at once, and share Parameters. A replay waits for those inside it,
+# so each depth has its own lock.
+_turns: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
+_WORKING_SET = 6  # arrays as large as its input or result that a replay may take
 
 
 class NotReplayable(ValueError):
     """Raised before the graph has been changed."""
 
 
-def replaying(block: gluon.Block, function: Callable[..., Any], given: Arguments, call: int) -> Any:
+def replaying(block: gluon.Block, function: Callable[..., Any], given: Arguments) -> Any:
     """Run a block's forward while recording, and put one node in the place of its graph.
 
     That graph lives on only under a result that has left by another way, such as an attribute.
@@ -32,7 +36,7 @@ def replaying(block: gluon.Block, function: Callable[..., Any], given: Arguments
     if not trees.arrays_in(given):
         return function(*given[0], **given[1])
     replay = Replay(block.name, given, must_cut=True)
-    _, results = replay.extend([block], function, given, call)
+    _, results = replay.extend([block], function, given)
     replay.cut(results, block)
     return results
 
@@ -42,24 +46,27 @@ class Replay:
 
     def __init__(self, name: str, given: Arguments, must_cut: bool = False) -> None:
         self._name, self._must_cut, self._sources = name, must_cut, trees.arrays_in(given)
-        self._inputs = [array.detach() for array in self._sources]
+        self._inputs = list(map(inputs.held, self._sources))
         self._are_viewable = list(map(layouts.is_viewable, self._sources))
         self._given = _replaced(given, self._sources, self._inputs)
         self._ctx, self._since = self._sources[0].ctx, topology.now()
         self._modes = mx.is_np_shape(), mx.is_np_array()
         self._runs: list[Run] = []
+        self._turn = _turns[runs.depth()]
+        # Each seed decides MXNet's next draw, so without the data they would end in a cycle.
+        plain = filter(arrays.is_plain, self._sources)
+        self._salt = str([arrays.checksum(layouts.values_of(array)) for array in plain])
 
     def extend(
         self,
         owners: Sequence[gluon.Block],
         function: Callable[..., Any],
         given: Arguments,
-        call: int,
         will_try: bool = False,
     ) -> tuple[Run, Any]:
         """Make one more run. With `will_try`, the caller goes on to ask whether it `repeats`."""
         while True:  # twice if the run finishes a deferred initialization, which draws numbers too
-            run = Run(owners, function, self._ctx, call)
+            run = Run(owners, function, self._ctx, self._salt)
             waiting = run.count_waiting()
             holders = trees.Holders([given, run.attributes()] if waiting else None)
             results = run.first(given, self._must_cut, will_try)
@@ -86,9 +93,13 @@ class Replay:
         chosen = set(map(id, outputs))
         self._is_output = [id(array) in chosen for array in trees.arrays_in(results)]
         params = dict.fromkeys(param for run in self._runs for param in run.params)
-        self._places = [place for param in params for place in self._find(param)]
+        older = topology.older_sources(outputs, self._since)
+        places = (place for param in params for place in self._find(param))
+        # A layer that was skipped must get no gradient, not even one of zero.
+        self._places = [p for p in places if topology.entry_of(p.owner[p.number]) in older]
         variables = self._variables()
-        if topology.reaches_past(outputs, self._since, [*self._sources, *variables]):
+        others = older.keys() - map(topology.entry_of, [*self._sources, *variables])
+        if any(topology.needs_gradient(older[entry]) for entry in others):
             raise NotReplayable(
                 f"{self._name} is recomputed, but uses an array with a gradient that is neither "
                 "its argument nor its Parameter. Pass that as an argument."
@@ -97,6 +108,7 @@ class Replay:
         are_viewable = list(map(layouts.is_viewable, outputs))
         cut = [array.detach() for array in outputs]
         sources = [*self._sources, *(graph.brought(variable, self._ctx) for variable in variables)]
+        bulking.avoid_in_next_pass()
         graph.record_nested(sources, cut, self._backward)
         for new in compress(cut, are_viewable):
             layouts.vouch_for(new)
@@ -108,7 +120,9 @@ class Replay:
         buffers.collect()
 
     def _backward(self, heads: list[nd.NDArray], targets: graph.Targets) -> None:
-        with mx.np_shape(self._modes[0]):
+        is_training = autograd.is_training()  # backward's own `train_mode`
+        with self._turn, mx.np_shape(self._modes[0]):
+            buffers.make_room(_WORKING_SET * max(map(arrays.size_in_bytes, heads + self._inputs)))
             sources = list(map(graph.variable, [*self._inputs, *self._variables()], targets))
             outputs = list(compress(trees.arrays_in(self._run_again(sources)), self._is_output))
             if not are_alike(fingerprints(outputs), self._fingerprints):
@@ -118,7 +132,7 @@ class Replay:
                     "from the global generators of MXNet, NumPy and Python."
                 )
             buffers.make_room(3 * sum(map(arrays.size_in_bytes, outputs)))
-            graph.run_back(outputs, heads, sources, targets, self._runs[0].is_training)
+            graph.run_back(outputs, heads, sources, targets, is_training)
             for run in self._runs:
                 for statistic in run.statistics:
                     statistic.after_backward()
@@ -132,7 +146,7 @@ class Replay:
         given = _replaced(self._given, self._inputs, leaves)
         scope, swaps = autograd.record(self._runs[0].is_training), zip(self._places, variables)
         flavour = mx.util.np_array(self._modes[1])
-        with _replaying, flavour, inputs.borrowing(leaves), scope, swapped(swaps):
+        with flavour, inputs.borrowing(leaves), scope, swapped(swaps):
             for run in self._runs:
                 given = (results := run.again(given),), {}
         return results

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import random
+import sys
 import threading
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from typing import Any, Callable
 
 import numpy as np
@@ -17,11 +19,12 @@ from mxnet import autograd, gluon, nd
 from .._mx import arrays, blocks, graph, parameter, topology
 from ..kernels.generator import derive_seed
 from ..weight.initializers import draw_seed
-from . import accounts, layouts, trees
+from . import accounts, buffers, layouts, trees
 from .release import made_since
 from .statistics import Statistic, swapped
 
 Arguments = tuple[tuple, dict[str, Any]]
+_SCALARS = Number, str, np.bool_, type(None)
 
 
 class _Thread(threading.local):
@@ -31,9 +34,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def is_running() -> bool:
-    """Whether this thread is inside such a run."""
-    return _thread.depth > 0
+def depth() -> int:
+    """How many such runs this thread is inside of."""
+    return _thread.depth
 
 
 class Run:
@@ -42,16 +45,17 @@ class Run:
         owners: Sequence[gluon.Block],
         function: Callable[..., Any],
         ctx: mx.Context,
-        call: int,
+        salt: str,
     ) -> None:
         self._owners, self._function, self._ctx = owners, function, ctx
         self.params = list(dict.fromkeys(p for block in owners for p in blocks.parameters(block)))
         self.is_training = autograd.is_training()
-        # Each seed decides the next draw, so without the count they would end in a cycle.
-        self._seed = derive_seed(draw_seed(), str(call))
+        self._seed = derive_seed(draw_seed(), salt)
+        self._settings = [(table, _scalars(table)) for table in self.attributes()]
         self._generators = np.random.get_state(), random.getstate()
         self.statistics = [Statistic(p, ctx) for p in self.params if parameter.is_statistic(p)]
         self._older: list[nd.NDArray] = []
+        self._state: list[float] = []
 
     def count_waiting(self) -> int:
         return sum(bool(parameter.pending(param)) for param in self.params)
@@ -59,9 +63,13 @@ class Run:
     def attributes(self) -> list[dict[str, Any]]:
         return [vars(block) for block in blocks.distinct(*self._owners)]
 
+    def _own_arrays(self) -> list[float]:
+        return fingerprints(trees.arrays_in(self.attributes()))
+
     def first(self, given: Arguments, on_copies: bool, will_try: bool) -> Any:
         """With `on_copies`, running back through this graph moves no statistics."""
-        self._older = _live_arrays() if will_try else []
+        if will_try:
+            self._older, self._state = _live_arrays(), self._own_arrays()
         self._since, ours = topology.now(), graph.count_recorded()
         copies = [(each.place, each.copy()) for each in self.statistics if on_copies]
         with swapped(copies), self._seeded() as self.charges:
@@ -72,11 +80,14 @@ class Run:
         return results
 
     def again(self, given: Arguments, is_trial: bool = False) -> Any:
-        """While recording. It leaves the blocks' arrays and the global generators as they are."""
+        """While recording. It leaves the blocks' attributes and the global generators unchanged."""
         swaps = [(s.place, s.copy() if is_trial else s.for_replay()) for s in self.statistics]
         with contextlib.ExitStack() as stack:
             stack.enter_context(swapped(swaps))
             stack.callback(trees.Holders(self.attributes()).restore)
+            for table, settings in self._settings:
+                stack.callback(_set_scalars, table, _scalars(table))
+                _set_scalars(table, settings)
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(random.setstate, random.getstate())
             # Under NaiveEngine this is the user's thread, whose draws must not start to repeat.
@@ -107,14 +118,27 @@ class Run:
 
         if has_leaked() and (gc.collect(), has_leaked())[1]:  # garbage does not count
             return False
-        holders = trees.Holders(self.attributes())
+        if self._own_arrays() != self._state:
+            return False
+        buffers.make_room(sys.maxsize)  # both runs' arrays will exist at once
         second = self.again(trees.map_arrays(given, lambda array: array), is_trial=True)
         is_alike = are_alike(*(fingerprints(trees.arrays_in(tree)) for tree in (results, second)))
         del second
         graph.collect()
-        if not is_alike:
-            holders.restore_all()  # such as a count of calls
         return is_alike
+
+
+def _scalars(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Flags, rates and counts, which the block or the user may change before backward."""
+    plain = (key for key, value in attributes.items() if isinstance(value, _SCALARS))
+    return {key: attributes[key] for key in plain if key not in blocks.COMPILER_FLAGS}
+
+
+def _set_scalars(attributes: dict[str, Any], values: dict[str, Any]) -> None:
+    for key in _scalars(attributes).keys() - values.keys():
+        del attributes[key]
+    # What has become an array since, as a cache does, stays one.
+    attributes.update({k: v for k, v in values.items() if isinstance(attributes.get(k), _SCALARS)})
 
 
 def _live_arrays() -> list[nd.NDArray]:

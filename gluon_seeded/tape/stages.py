@@ -20,7 +20,7 @@ from mxnet import autograd, gluon
 from .._mx import arrays, blocks, graph, layers
 from . import trees
 from .replay import NotReplayable, Replay
-from .runs import Arguments, is_running
+from .runs import Arguments, depth
 
 _GAIN = 1.2  # a stage must hold so many times its input, and its result
 _LARGEST = 12  # weight matrices in a block that is recomputed whole
@@ -81,7 +81,7 @@ def _is_layer(block: gluon.Block) -> bool:
 def run(wrapper: Any, function: Callable[..., Any], given: Arguments) -> Any:
     """A marked block's forward, while recording."""
     block, (args, kwargs) = wrapper.block, given
-    if is_running():  # it is part of a stage already
+    if depth():  # it is part of a stage already
         return function(*args, **kwargs)
     if _pass.number != graph.pass_number():
         _pass.number, _pass.kept = graph.pass_number(), 0
@@ -137,12 +137,11 @@ def _stage(wrapper: Any, pieces: Sequence[_Piece], given: Arguments) -> tuple[An
     replay, size, cost, is_sound = Replay(wrapper.block.name, given), _bytes(given), 0, True
     mode = autograd.is_training()
     for count, piece in enumerate(pieces, 1):
-        wrapper.calls += 1
         known = _verdicts.setdefault(piece.blocks[0].params, {})
         if mode not in known and _needs_no_trial(piece):
             known[mode] = True
         is_new = mode not in known
-        latest, results = replay.extend(piece.blocks, piece.function, given, wrapper.calls, is_new)
+        latest, results = replay.extend(piece.blocks, piece.function, given, is_new)
         if is_new:
             known[mode] = latest.repeats(given, results)
         is_sound &= known[mode]

@@ -77,12 +77,6 @@ class Holders:
                 table.clear()
                 table.extend(before)
 
-    def restore_all(self) -> None:
-        """Also the entries that hold no array."""
-        for table, before in self._contents:
-            table.clear()
-            (table.update if isinstance(table, dict) else table.extend)(before)
-
 
 def _restore_keys(table: dict, before: Any) -> None:
     for key in {**before, **table}:

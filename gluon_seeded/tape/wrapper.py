@@ -79,7 +79,7 @@ class Forward:
     """Whether the net's last stage is in this block."""
 
     def __init__(self, block: gluon.Block, inner: Callable[..., Any] | None) -> None:
-        self.block, self.inner, self.calls = block, inner, 0
+        self.block, self.inner = block, inner
 
     @property
     def needs_arrays(self) -> bool:
@@ -89,8 +89,7 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = self.inner or functools.partial(type(self.block).forward, self.block)
         if self.recomputes and autograd.is_recording():
-            self.calls += 1
-            return replaying(self.block, run, (args, kwargs), self.calls)
+            return replaying(self.block, run, (args, kwargs))
         run = regenerate(run) if self.releases else run
         if self.finds_stages and autograd.is_recording():
             return stages.run(self, run, (args, kwargs))

@@ -17,6 +17,7 @@ from ..core import Matrix
 from ..core.interrupts import uninterrupted
 from ..files.container import Arrays
 from ..files.errors import require
+from ..tape import compression
 from . import attributes, optimizers, progress
 from .progress import Progress
 from .slots import SeededSlot, Slot
@@ -126,6 +127,7 @@ def prepare(
     @uninterrupted
     def restore() -> None:
         graph.settle()
+        compression.forget_repeats()
         for owner, values in changes:
             vars(owner).update(values)
         private.update_counts(optimizer).clear()

@@ -128,7 +128,8 @@ def test_what_stays_dense_is_named_by_parameter():
     net = Model()
     with pytest.warns(UserWarning, match="custom=True") as caught:
         gs.convert(net, 0.4, exclude=["up.kernel", net.cell.h2h_weight.name, net.cell.i2h_weight])
-    named = {part.split()[0] for part in str(caught[-1].message).split(": ", 1)[1].split("); ")}
+    (message,) = (str(each.message) for each in caught if "custom=True" in str(each.message))
+    named = {name for name in net.collect_params() if name in message}
     assert named == {net.mix.name, net.cosine.weight.name, net.cell.h2r_weight.name}
     assert not weights(net)
     gs.convert(net, 0.4, exclude="mix", custom=True)

@@ -113,8 +113,10 @@ def test_a_run_repeats_and_resumes_exactly_with_both_switches(sharing, tmp_path)
     net, trainer = start(1)
     gs.save_checkpoint(tmp_path / "f", fit(net, trainer, 3), trainer)
     assert_same_values(fit(*start(1), 6), fit(net, trainer, 3))
-    gs.load_checkpoint(tmp_path / "f", *(resumed := start(2)))
-    assert_same_values(fit(*resumed, 3), net)
+    for seed, steps in ((2, 0), (1, 4)):  # a fresh net, and one that has gone further
+        fit(*(resumed := start(seed)), steps)
+        gs.load_checkpoint(tmp_path / "f", *resumed)
+        assert_same_values(fit(*resumed, 3), net)
 
 
 def test_dropout_draws_what_it_would_have():

@@ -88,3 +88,20 @@ def test_a_weight_that_is_read_sixty_times_is_built_once():
                 x = nd.dot(x, weight.data()).tanh()
         assert peak_mb() - base < 30, peak_mb() - base
     """)
+
+
+def test_backward_frees_each_stock_array_at_once_and_leaves_bulks_on():
+    """Twelve gradients of 40 MB in one bulk would exist together."""
+    run_script("""
+        from gluon_seeded._mx import bulking
+        layer = gs.nn.Dense(10_000, in_units=2)
+        layer.initialize()
+        with autograd.record():
+            y = layer(nd.ones((1000, 2)))
+            for _ in range(12):
+                y = y * 0.5
+        base = peak_mb()
+        y.backward()
+        assert peak_mb() - base < 150, peak_mb() - base
+        assert bulking._fields().backward_bulk_size == 15
+    """)

@@ -8,6 +8,7 @@ from helpers import Residual, assert_close, assert_same_state, assert_twins, cha
 
 import gluon_seeded as gs
 
+import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
@@ -24,10 +25,10 @@ class Layer(gluon.Block):
     def __init__(self, twist=None):
         super().__init__()
         self.wide, self.narrow = nn.Dense(40, "tanh", in_units=8), nn.Dense(8, in_units=40)
-        self.twist, self.runs = twist, 0
+        self.twist, self.runs = twist, []
 
     def forward(self, x, scale=1):
-        self.runs += 1
+        self.runs.append(1)
         y = self.narrow(self.wide(x)) * scale
         return x + (y if self.twist is None else self.twist(self, y))
 
@@ -124,7 +125,7 @@ def test_a_stage_that_cannot_run_twice_is_kept(name):
     # A trial cannot put back a number that it has drawn from a generator in a closure.
     for _ in range(1 if name == "hidden generator" else 3):
         assert_twins(*pair, x, call=lambda net, x: net(x).sum() + extras[net](net))
-    assert pair[0][0].runs > pair[1][0].runs + 1
+    assert len(pair[0][0].runs) > len(pair[1][0].runs) + 1
 
 
 def test_a_hook_sees_one_run():
@@ -147,3 +148,65 @@ def test_dropout_and_deferred_shapes():
             y = net(x)
         y.backward()
         assert_close(x.grad.sum(1) * 1e4, y.sum(1) * 1e4)  # the net is linear
+
+
+class Normed(gluon.Block):
+    stops = skips = False
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.norm = nn.Dense(40, use_bias=False, in_units=8), nn.BatchNorm()
+        self.narrow, self.mask, self.count = nn.Dense(8, in_units=40), noise(8), 0
+
+    def forward(self, x):
+        self.count += autograd.is_training()
+        y = x if self.skips else self.narrow(self.norm(self.wide(x * self.mask)).tanh())
+        return x + (y.detach() if self.stops else y)
+
+
+def normed_pair():
+    pair = chain_twins(lambda: [Normed() for _ in range(4)], noise(9, 8), nn.Sequential)
+    return gs.recompute(pair[0], auto=True), pair[1]
+
+
+def test_two_calls_in_one_pass_share_constants_statistics_and_counts():
+    pair = normed_pair()
+    assert_twins(*pair, noise(9, 8), call=lambda net, x: net(x) + net(2 * x), passes=4)
+    assert_same_state(*pair)
+    assert pair[0][0].count == pair[1][0].count == 8
+
+
+@pytest.mark.parametrize("flag", ["stops", "skips"])
+def test_a_flag_and_an_input_may_change_before_backward(flag):
+    def call(net, x):
+        setattr(net[0], flag, True)
+        y = net(own := x.detach().copy())
+        setattr(net[0], flag, False)
+        if net is pair[0]:
+            with autograd.pause():
+                own[:] = 0
+        return y
+
+    assert_twins(*(pair := normed_pair()), noise(9, 8), call=call, input_grad=False)
+
+
+def test_a_layer_that_is_skipped_gets_no_gradient():
+    net, _ = normed_pair()
+    net[1].skips, trainer = True, gs.Trainer(net.collect_params("(?!batch)"), "sgd")
+    with autograd.record():
+        y = net(noise(9, 8))
+    y.backward()
+    with pytest.raises(UserWarning, match=net[1].wide.name):
+        trainer.step(1)
+
+
+def test_a_seed_fixes_the_masks():
+    net, found = nn.Sequential(), []
+    net.add(*(block for _ in range(4) for block in (gs.nn.Dense(30), nn.Dropout(0.5))))
+    gs.recompute(net, auto=True).initialize()
+    net(x := noise(4, 30))
+    for seed in (0, 1, 1):
+        mx.random.seed(seed)
+        with autograd.record():
+            found.append(net(x).asnumpy().tobytes())
+    assert found[0] != found[1] == found[2]
