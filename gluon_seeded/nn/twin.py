@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABCMeta
 from typing import Any, ClassVar
 
 import mxnet as mx
@@ -18,14 +17,7 @@ PLAIN_TWINS: dict[type, type[Twin]] = {}
 """The twin of each such stock class."""
 
 
-class _Interchangeable(ABCMeta):
-    """Gluon lets a child be replaced only by an instance of its class. A stock layer counts."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return type.__instancecheck__(vars(cls).get("stock", cls), instance)
-
-
-class Twin(metaclass=_Interchangeable):
+class Twin:
     """The first base of a twin, whose second is the stock class. It adds no attribute."""
 
     stock: ClassVar[type]
