@@ -20,6 +20,11 @@ from .places import Place
 
 OWN_VALUES = "base-{}.safetensors"
 """The name of a file with the values of `base=True`."""
+DRAWN, GIVEN = "drawn:", "given:"
+"""How the name of a tensor starts that nobody chose as a base: an initializer's, or other values.
+
+A name lasts through saved files and pickles, where a note on the weight would not.
+"""
 _OWN_PATTERN = OWN_VALUES.format("[0-9a-f]" * 12)
 _VARIABLE = "GLUON_SEEDED_BASE"
 _REMEDY = "give its path as base= to convert, load_checkpoint, read or merge"
@@ -144,7 +149,7 @@ def is_own(model: Model) -> bool:
 
 def is_incidental(tensor: Tensor) -> bool:
     """Whether it only holds a weight's first values, which a load may replace like seeded ones."""
-    return isinstance(tensor.model, models.Incidental)
+    return tensor.name.startswith((DRAWN, GIVEN)) and is_own(tensor.model)
 
 
 def tensor_of(value: object) -> Tensor | None:
@@ -216,6 +221,7 @@ def _is_a_base(path: PathLike) -> bool:
 def _is_the_only_copy(path: PathLike) -> bool:
     """Whether it holds the values of a net that was converted with `base=True`."""
     own = _matrices(model for model in list(_in_use) if model.origin is None)
+    own = [tensor for tensor in own if not is_incidental(tensor)]
     try:
         held = _matrices([models.open_model(path)] if own and os.path.isfile(path) else [])
         shapes = {tensor.shape for tensor in own} & {tensor.shape for tensor in held}

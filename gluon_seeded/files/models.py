@@ -32,10 +32,6 @@ class FileModel(Model):
     """Each array of a `.params` file, as all its bytes."""
 
 
-class Incidental(Model):
-    """Values that a weight happened to be given, and that nobody chose as its base."""
-
-
 class _Sparse(Tensor):
     """A sparse array. It is made dense, in a temporary file, only if it is read."""
 
@@ -135,14 +131,14 @@ def _open_whole(path: Path) -> FileModel:
     return model
 
 
-def spill(arrays: Iterable[tuple[str, np.ndarray]], kind: type[Model] = Model) -> Model:
+def spill(arrays: Iterable[tuple[str, np.ndarray]]) -> Model:
     """A model with these values, in a temporary file that has no name."""
     file, tensors = File(tempfile.TemporaryFile(), None), []  # noqa: SIM115
     for name, array in arrays:
         tensors.append(Tensor(file, name, array.dtype, array.shape, file.handle.tell()))
         file.handle.write(array.ravel().view(np.uint8).data)
     file.handle.flush()
-    return kind(tensors, [file])
+    return Model(tensors, [file])
 
 
 def contents(tensor: Tensor) -> params.Contents:

@@ -16,6 +16,7 @@ from mxnet import init, nd
 from .._mx import arrays
 from .._mx.parameter import Pending
 from ..core import Base, Matrix, Seeded
+from ..files import bases
 from ..kernels.generator import CONSTANT, NORMAL, UNIFORM
 from . import rebasing
 from .settings import Settings
@@ -51,7 +52,7 @@ def first(
         base = Seeded(kind, seed, scale)
     elif count == math.prod(shape):
         return Matrix.dense(_run(name, asked, shape), seed)._replace(pinned=pinned)
-    elif (base := rebasing.base_of(name, _run(name, asked, shape), seed)).tensor:
+    elif (base := rebasing.base_of(name, _run(name, asked, shape), seed, bases.DRAWN)).tensor:
         # The same text for every weight, so that Python shows it once.
         source = type(init.create(asked.default_init if overruled else asked.init)).__name__
         message = f"No seed gives {source}'s values, so seeded weights keep them {rebasing.NOTICE}"

@@ -20,11 +20,11 @@ _former: weakref.WeakKeyDictionary[pool.Member, Base] = weakref.WeakKeyDictionar
 """The bases that a toolkit's `set_data` has replaced. It may bring their values back."""
 
 
-def base_of(name: str, values: np.ndarray, seed: int) -> Base:
+def base_of(name: str, values: np.ndarray, seed: int, source: str = bases.GIVEN) -> Base:
     values = np.ascontiguousarray(values, np.float32)
     if values.min() == values.max() and np.isfinite(values.flat[0]):
         return Seeded.constant(float(values.flat[0]), seed)
-    tensor = models.spill([(name, values)], models.Incidental).tensors[name]
+    tensor = models.spill([(source + name, values)]).tensors[source + name]
     return Stored(bases.used(tensor), False, seed)
 
 
