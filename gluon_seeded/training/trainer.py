@@ -16,7 +16,7 @@ from ..selection import Fixed, Regrow, Selection
 from ..selection.rule import check_accepts
 from ..selection.scout import Scout
 from ..weight import allowance, pool
-from . import optimizers, pickling, saving, update, workers
+from . import fine_tunes, optimizers, pickling, saving, update, workers
 from .adapting import Adaptation
 from .recipe import Recipe
 from .slots import SeededSlot, Slot, collect
@@ -82,23 +82,23 @@ class Trainer(TrainerBase):
         if not isinstance(recipe, (Recipe, type(None))):
             raise TypeError(f"recipe must be a gs.Recipe(total_steps), not {recipe!r}")
         slots, rule = collect(params), selection
-        if rule is None and recipe is not None and _pretrained(slots):
-            rule = Fixed()
-        elif rule is None:
+        if rule is None:
             rule = Regrow() if recipe is None else Scout(total_steps=recipe.total_steps)
         if delta_decay is None:
             delta_decay = 0.03 if recipe and not optimizers.follows_gradient(optimizer) else 0.0
         self._state = state = State(slots, optimizer, rule, clip_global_norm, delta_decay)
         state.adaptation = None if recipe is None else Adaptation(recipe)
+        if selection is None and recipe is not None and fine_tunes.pretrained(state, {}):
+            state.rule = Fixed()
         super().__init__(_by_index(state.slots), optimizer)
         if compression_params:
             raise ValueError("compression_params is not supported: slices are already small")
         if update_on_kvstore:
             raise ValueError("update_on_kvstore=True is not supported: servers have no seeds")
         _check_settings(state, timeout)
-        check_accepts(rule, optimizer, workers.spans_machines(kvstore))
+        check_accepts(state.rule, optimizer, workers.spans_machines(kvstore))
         _check_placement(state.slots)
-        _check_fade(state)
+        fine_tunes.check_fade(state)
         self._cluster = workers.connect(kvstore, timeout)
         self._unsynchronized = list(state.slots)
         self._synchronize()
@@ -179,7 +179,7 @@ class Trainer(TrainerBase):
         _close_pools(state)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)
-            _check_fade(state)
+            fine_tunes.check_fade(state)
             if self._cluster is not None:
                 self._cluster.require_same(state.steps, [slot.param for slot in state.seeded])
             self._verified = loads
@@ -237,17 +237,6 @@ def _close_pools(state: State) -> None:
                 f"{grown:,}. gs.set_budget can lower it.",
                 stacklevel=2,
             )
-
-
-def _pretrained(slots: list[Slot]) -> list[str]:
-    """The names of the weights whose base is a file."""
-    ready = (slot for slot in slots if isinstance(slot, SeededSlot) and slot.is_ready)
-    return [slot.name for slot in ready if slot.param.slice.matrix.base.tensor]
-
-
-def _check_fade(state: State) -> None:
-    if state.adaptation and state.adaptation.recipe.fade and (names := _pretrained(state.slots)):
-        raise ValueError(f"fade=True would erase the pretrained base of {names[0]}; leave it out")
 
 
 def _check_placement(slots: list[Slot]) -> None:

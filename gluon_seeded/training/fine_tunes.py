@@ -1,0 +1,51 @@
+"""What a Recipe does differently for a net that starts from trained values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mxnet.gluon import Parameter
+
+from ..core import Matrix
+from ..files import bases
+from ..weight import SeededWeight, initializers
+from .state import State
+
+
+def pretrained(state: State, incoming: Mapping[Parameter, Any]) -> list[str]:
+    """The names of the weights on a base that no initializer gave, once `incoming` is loaded."""
+    held = _matrices(state, incoming)
+    has_seeds, names = _has_seeded_matrix(held), []
+    for weight, w in held.items():
+        if (tensor := w.base.tensor) is None or (has_seeds and len(w.shape) < 2):
+            continue  # a bias goes on a base with its layer's matrix, which decides
+        # A layer whose own initializer no seed can follow is converted later, with `base=True`.
+        is_late = has_seeds and bool(weight.init) and not initializers.is_computable(weight.init)
+        is_late = is_late and not bases.is_incidental(tensor)
+        if not (bases.is_own(tensor.model) and (is_late or tensor.name.startswith(bases.DRAWN))):
+            names.append(weight.name)
+    return names
+
+
+def check_fade(state: State) -> None:
+    if not (state.adaptation and state.adaptation.recipe.fade):
+        return
+    if names := pretrained(state, {}):
+        raise ValueError(f"fade=True would erase the pretrained base of {names[0]}; leave it out")
+    held = _matrices(state, {})
+    is_known = len(held) == len(state.seeded)
+    if is_known and any(w.base.tensor for w in held.values()) and not _has_seeded_matrix(held):
+        raise ValueError(
+            "fade=True has nothing to fade: no seed gives the initializer's values, so every "
+            "matrix is on a base. Leave it out, or use an initializer such as Xavier."
+        )
+
+
+def _matrices(state: State, incoming: Mapping[Parameter, Any]) -> dict[SeededWeight, Matrix]:
+    own = {slot.param: slot.is_ready and slot.param.slice.matrix for slot in state.seeded}
+    return {p: w for p in own if isinstance(w := incoming.get(p, own[p]), Matrix)}
+
+
+def _has_seeded_matrix(held: Mapping[SeededWeight, Matrix]) -> bool:
+    return any(len(w.shape) > 1 and w.base.tensor is None for w in held.values())
