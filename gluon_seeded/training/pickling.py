@@ -46,6 +46,7 @@ def pack(state: State) -> Fields:
         "ordinary": state.ordinary,
         "statistics": state.statistics,
         "selection": dict(vars(state.rule)) if type(state.rule) is Scout else state.rule,
+        "is_recipes_rule": state.is_recipes_rule,
         "recipe": state.adaptation and state.adaptation.recipe,
         "clip_global_norm": state.clip_global_norm,
         "delta_decay": state.delta_decay,
@@ -67,6 +68,7 @@ def unpack(fields: Fields) -> State:
         adaptation=fields["recipe"] and Adaptation(fields["recipe"]),
         ordinary=fields["ordinary"],
         statistics=fields["statistics"],
+        is_recipes_rule=fields.get("is_recipes_rule", False),
     )
     with tempfile.TemporaryFile() as file:
         file.write(fields["states"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Callable
 
 import numpy as np
@@ -17,8 +18,9 @@ from ..core import Matrix
 from ..core.interrupts import uninterrupted
 from ..files.container import Arrays
 from ..files.errors import require
+from ..selection import Fixed
 from ..tape import compression
-from . import attributes, optimizers, progress
+from . import attributes, fine_tunes, optimizers, progress
 from .progress import Progress
 from .slots import SeededSlot, Slot
 from .state import State
@@ -92,7 +94,10 @@ def prepare(
     }
     steps = saved["steps"]
     require(all(type(n) is int and n >= 0 for n in [steps, *counts.values()]), "a count is invalid")
-    same_rule = saved["selection"]["class"] == type(state.rule).__name__
+    rule, was_fixed = state.rule, saved["selection"]["class"] == Fixed.__name__
+    if was_fixed and state.is_recipes_rule and fine_tunes.pretrained(state, incoming):
+        rule = Fixed()  # the trainer may be older than the net's base
+    same_rule = saved["selection"]["class"] == type(rule).__name__
     rule_state = saved["selection"]["state"]
     require(rule_state is None or isinstance(rule_state, dict), "its selection state is invalid")
 
@@ -122,7 +127,7 @@ def prepare(
             array = values if isinstance(values, np.ndarray) else slot.data()[0]
             ordinary[slot] = [stored.get(number) for number in item["state"]]
             _check_state(probe, slot, ordinary[slot], array.shape, array.dtype)
-    _warn_of_other_settings(state, saved)
+    _warn_of_other_settings(replace(state, rule=rule), saved)
 
     @uninterrupted
     def restore() -> None:
@@ -132,6 +137,7 @@ def prepare(
             vars(owner).update(values)
         private.update_counts(optimizer).clear()
         private.update_counts(optimizer).update(counts)
+        state.rule = rule
         if same_rule:
             state.rule.state = rule_state
         state.ordinary.clear()
@@ -146,10 +152,9 @@ def prepare(
 def _settings(state: State) -> dict[str, Any]:
     """What the user gave the trainer, and a file does not restore."""
     rule = attributes.plain(state.rule, ["state"])
+    not_given = "steps", "selects_next", "tables", "slots", "adaptation", "statistics"
     return {
-        **attributes.plain(
-            state, ["steps", "selects_next", "tables", "slots", "adaptation", "statistics"]
-        ),
+        **attributes.plain(state, [*not_given, "is_recipes_rule"]),
         "recipe": state.adaptation and repr(state.adaptation.recipe),
         **{f"{type(state.rule).__name__}.{name}": value for name, value in rule.items()},
     }

@@ -40,6 +40,8 @@ class State:
     """What the next selection will know of each weight's untracked positions, by index."""
     statistics: list[Parameter] = field(default_factory=list)
     """The running statistics that a refused step must put back."""
+    is_recipes_rule: bool = False
+    """Whether the rule was left to the Recipe, which goes by the values that the net had."""
 
     @property
     def seeded(self) -> list[SeededSlot]:

@@ -88,7 +88,8 @@ class Trainer(TrainerBase):
             delta_decay = 0.03 if recipe and not optimizers.follows_gradient(optimizer) else 0.0
         self._state = state = State(slots, optimizer, rule, clip_global_norm, delta_decay)
         state.adaptation = None if recipe is None else Adaptation(recipe)
-        if selection is None and recipe is not None and fine_tunes.pretrained(state, {}):
+        state.is_recipes_rule = selection is None and recipe is not None
+        if state.is_recipes_rule and fine_tunes.pretrained(state, {}):
             state.rule = Fixed()
         super().__init__(_by_index(state.slots), optimizer)
         if compression_params:
@@ -136,7 +137,7 @@ class Trainer(TrainerBase):
     @uninterrupted
     def selection(self, rule: Selection) -> None:
         check_accepts(rule, self.optimizer, self._cluster is not None)
-        self._state.rule = rule
+        self._state.rule, self._state.is_recipes_rule = rule, False
         self._state.candidates.clear()
         self._state.announce()
 

@@ -1,0 +1,91 @@
+"""Bases that nobody chose: those of initializers, warm starts and a toolkit's writes."""
+
+import pickle
+
+import pytest
+from helpers import assert_same_values, mlp, perturb, train, values
+
+import gluon_seeded as gs
+
+from mxnet import gluon, init
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*on a base")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def partly_orthogonal():
+    net = mlp(budget=0.2, seed=0)
+    net[0].initialize(init.Orthogonal(), force_reinit=True)
+    return net
+
+
+def converted_twice():
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Dense(30, in_units=20, weight_initializer=init.Orthogonal()))
+    net.add(gluon.nn.Dense(20, in_units=30))
+    with pytest.warns(UserWarning, match="dense"):
+        gs.convert(net, 0.2).initialize()
+    return gs.convert(net, 0.2, base=True)
+
+
+def with_recipe(net, **options):
+    return gs.Trainer(net.collect_params(), "adam", recipe=gs.Recipe(40, **options))
+
+
+@pytest.mark.parametrize("build", [partly_orthogonal, converted_twice])
+def test_an_initializers_base_makes_no_fine_tune(build):
+    net, resumed = build(), mlp(budget=0.2) if build is partly_orthogonal else build()
+    before, trainer = net[1].weight.indices, with_recipe(net, fade=True)
+    gs.save_checkpoint("f", train(net, trainer, 5), trainer)
+    train(net, trainer, range(5, 20))
+    assert set(net[1].weight.indices) != set(before)
+    assert (values(net[1])[0] != 0).sum() <= len(net[1].weight.indices)
+    assert values(net[0])[0].all()
+    assert type(with_recipe(pickle.loads(pickle.dumps(net))).selection) is type(trainer.selection)
+    if build is partly_orthogonal:
+        gs.load_checkpoint("f", resumed)
+        gs.load_checkpoint("f", resumed, trainer := with_recipe(resumed, fade=True))
+        assert_same_values(train(resumed, trainer, range(5, 20)), net)
+
+
+def test_fade_needs_seeded_values():
+    (net := mlp(budget=0.2)).initialize(init.Orthogonal(), force_reinit=True)
+    assert not isinstance(with_recipe(net).selection, gs.Fixed)
+    with pytest.raises(ValueError, match="nothing to fade"):
+        with_recipe(net, fade=True)
+
+
+def test_such_a_base_gives_way_after_a_load_or_a_pickle():
+    first, second = partly_orthogonal(), partly_orthogonal()
+    gs.save_checkpoint("first", first), gs.save_checkpoint("second", second)
+    net = pickle.loads(pickle.dumps(partly_orthogonal()))
+    for path, source in (("first", first), ("second", second)):
+        gs.load_checkpoint(path, net)
+        assert_same_values(net, source)
+
+
+def warm_started():
+    mlp(gluon.nn).save_parameters("dense")
+    (net := mlp(budget=0.2)).load_parameters("dense")
+    return net
+
+
+def test_a_warm_start_may_be_saved_over_its_source():
+    perturb(net := warm_started()).save_parameters("dense")
+    (stock := mlp(gluon.nn)).load_parameters("dense")
+    assert_same_values(stock, net)
+
+
+def test_a_warm_start_resumes_in_a_net_that_had_none():
+    trainer = with_recipe(net := warm_started())
+    gs.save_checkpoint("f", train(net, trainer, 3), trainer)
+    its_trainer = with_recipe(resumed := mlp(budget=0.2))
+    gs.load_checkpoint("f", resumed, its_trainer)
+    assert_same_values(train(resumed, its_trainer, 9), train(net, trainer, 9))
+    chosen = gs.Trainer(net.collect_params(), "adam", selection=gs.Regrow(), recipe=gs.Recipe(40))
+    with pytest.warns(UserWarning, match="selection was Fixed"):
+        gs.load_checkpoint("f", net, chosen)
