@@ -54,7 +54,8 @@ def starting_from(weight: pool.Member, values: np.ndarray) -> Matrix:
     """The values as a base, under the weight's positions and deltas of zero."""
     if weight.is_ready:
         w = weight.slice.matrix
-        if w.base.tensor is None:
+        # A base that holds only an earlier write is not the one to come back to.
+        if w.base.tensor is None or weight not in _former or w.delta.any():
             _former[weight] = w.base
         base = base_of(weight.name, values, w.base.seed)
         matrix = w._replace(base=base, delta=np.zeros_like(w.delta))
