@@ -50,4 +50,14 @@ def _with_ours(kind: type[gluon.Trainer]) -> type:
             f"override_trainer: {kind.__name__} replaces gluon.Trainer.{replaced[0]}, which knows "
             "nothing of seeded weights. Use gs.Trainer itself."
         )
-    return type(kind.__name__, (kind, Trainer), {"__module__": kind.__module__})
+
+    def reduce(self: Trainer, protocol: int) -> tuple[Any, ...]:
+        return _blank, (kind,), self.__getstate__()  # its name leads to `kind`, and not to it
+
+    members = {"__module__": kind.__module__, "__reduce_ex__": reduce}
+    return type(kind.__name__, (kind, Trainer), members)
+
+
+def _blank(kind: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_with_ours(kind))

@@ -1,5 +1,6 @@
 """What a toolkit does with a net whose trainer it makes itself."""
 
+import pickle
 import threading
 
 import pytest
@@ -98,3 +99,31 @@ def test_files_that_a_toolkit_averages_itself(tmp_path):
     for ours, theirs in zip(values(net), epochs[1]):
         assert (ours == theirs).all()
     assert nd.load(paths[1])["0.weight"].ndim == 1
+
+
+def test_a_fine_tune_is_back_on_its_base_after_a_swap(tmp_path):
+    mlp(gluon.nn).save_parameters(path := str(tmp_path / "base.params"))
+    net = gs.convert(mlp(gluon.nn), 0.2, base=path)
+    base = values(net)
+    before = values(train(net, gs.Trainer(net.collect_params(), "adam"), 2))
+    with gs.override_trainer():
+        for arrays in ([array + 1 for array in before], [array + 2 for array in before], before):
+            for weight, array in zip(weights(net), arrays):
+                weight.set_data(nd.array(array))
+    for ours, theirs in zip(values(net), before):
+        assert_close(ours, theirs)
+    with gs.base_only(net):
+        assert all((ours == theirs).all() for ours, theirs in zip(values(net), base))
+
+
+class Logging(Trainer):
+    pass
+
+
+def test_a_toolkits_subclass_can_be_pickled():
+    net = mlp(budget=0.3)
+    with gs.override_trainer():
+        train(net, trainer := Logging(net.collect_params(), "adam"), 1)
+    twin, its_trainer = pickle.loads(pickle.dumps((net, trainer)))
+    assert type(its_trainer) is type(trainer)
+    assert_same_values(train(twin, its_trainer, 2), train(net, trainer, 2))
