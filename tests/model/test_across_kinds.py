@@ -150,3 +150,44 @@ def test_files_that_have_no_mean():
         with pytest.raises(ValueError, match=cause):
             gs.load_average(list(paths), net, shares)
     np.testing.assert_equal(values(net), before)
+
+
+def test_a_mean_is_refused_where_a_checkpoint_would_be():
+    for name in "ab":
+        mlp(gluon.nn).save_parameters(f"{name}.params")
+    tuned, other = (gs.convert(mlp(gluon.nn), 0.2, base=f"{name}.params") for name in "ab")
+    gs.save_checkpoint("tuned", tuned)
+    with pytest.raises(gs.CheckpointError, match="another base"):
+        gs.load_average(["tuned"], other)
+    tied = nn.Sequential()
+    tied.add(first := gs.nn.Dense(20, in_units=20), gs.nn.Dense(20, params=first.params))
+    mlp(sizes=(20, 20, 20), budget=0.2).save_parameters("untied")
+    with pytest.raises(gs.CheckpointError, match="shared only in the net"):
+        gs.load_average(["untied"], tied)
+    tied.initialize()
+    tied.save_parameters("tied")
+    gs.load_average(["tied"], tied)
+
+
+def test_the_mean_of_fine_tunes_is_a_fine_tune(tmp_path):
+    net, target, x = stock(), with_norm(initialize=False), noise(3, 20)
+    net.initialize()
+    before = net(x)
+    trainer = gs.Trainer(gs.convert(net, 0.2, base=True).collect_params(), "adam")
+    for name in "ab":  # each folder gets a copy of the base
+        (tmp_path / name).mkdir()
+        gs.save_checkpoint(f"{name}/f", train(net, trainer, 2))
+    gs.load_average(["a/f", "b/f"], target)
+    with gs.base_only(target):
+        assert_close(target(x), before)
+
+
+def test_a_warm_start_from_a_mean_without_the_files_that_do_not_count():
+    nets, net = [mlp(gluon.nn) for _ in range(3)], mlp(budget=0.2)
+    nets[2][0].weight.data()[:] = np.nan
+    for name, each in zip("abc", nets):
+        each.save_parameters(name)
+    with pytest.warns(UserWarning, match="on a base"):
+        gs.load_average(list("abc"), net, [1, 1, 0])
+    for ours, a, b in zip(values(net), values(nets[0]), values(nets[1])):
+        assert_close(ours, (a + b) / 2)
