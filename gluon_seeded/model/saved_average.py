@@ -80,6 +80,8 @@ def load_average(
 def _by_parameter(
     path: PathLike, saved: Mapping[str, reader.Value], named: dict[str, gluon.Parameter]
 ) -> dict[gluon.Parameter, reader.Value]:
+    # `export` marks its names, and Gluon's loaders drop the marks.
+    saved = {name.removeprefix("arg:").removeprefix("aux:"): v for name, v in saved.items()}
     found: dict[gluon.Parameter, reader.Value] = {}
     faults = [f"the net has no '{name}'" for name in saved if name not in named]
     for name, value in saved.items():

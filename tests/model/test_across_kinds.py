@@ -191,3 +191,17 @@ def test_a_warm_start_from_a_mean_without_the_files_that_do_not_count():
         gs.load_average(list("abc"), net, [1, 1, 0])
     for ours, a, b in zip(values(net), values(nets[0]), values(nets[1])):
         assert_close(ours, (a + b) / 2)
+
+
+@pytest.mark.filterwarnings("ignore:Cannot decide type")
+def test_the_mean_of_exported_epochs():
+    net, epochs = mlp(gluon.nn), []
+    net.hybridize()
+    trainer = gluon.Trainer(net.collect_params(), "adam")
+    for epoch in range(2):
+        epochs.append(values(train(net, trainer, 2)))
+        net.export("model", epoch)
+    target = gluon.SymbolBlock.imports("model-symbol.json", ["data"])
+    gs.load_average(["model-0000.params", "model-0001.params"], target)
+    for ours, a, b in zip(values(target), *epochs):
+        assert_close(ours, (a + b) / 2)
