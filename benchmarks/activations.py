@@ -135,7 +135,7 @@ if __name__ == "__main__":
     serve(measure)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[*NETS, "transformer"])
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
     args, exact, switched = parser.parse_args(), [], []
     for name in args.only:
         first, others = compare(name, args.steps)

@@ -204,7 +204,7 @@ def test_any_program_agrees_with_a_dense_emulation(
     tmp_path, monkeypatch, parts, head, interval, memory, program
 ):
     mx.random.seed(0)
-    monkeypatch.setattr(saved, "LARGE", 1 << 16 if memory == "small" else 1)
+    monkeypatch.setattr(saved, "LARGE", 1 << 18 if memory == "small" else 1)
     run = Run(parts, head, interval, memory, tmp_path)
     for action, number in [*program, ("train", 0)]:
         getattr(run, action)(number)

@@ -31,12 +31,20 @@ def use_huge_pages(values: np.ndarray) -> None:
         _advise(values, mmap.MADV_HUGEPAGE)
 
 
-def resident() -> tuple[int, int]:
-    """The process's resident bytes, and their peak. Zeros on a system that does not tell."""
-    with contextlib.suppress(FileNotFoundError), open("/proc/self/status", "rb", 0) as file:
-        if found := re.search(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)", file.read(4096)):
-            return 1024 * int(found[2]), 1024 * int(found[1])
-    return 0, 0
+def resident() -> int:
+    """The process's resident bytes, or 0 on a system that does not tell."""
+    return _field("/proc/self/statm", rb"\d+ (\d+)") * mmap.PAGESIZE
+
+
+def peak() -> int:
+    """The most that `resident` has been."""
+    return _field("/proc/self/status", rb"VmHWM:\s*(\d+)") * 1024
+
+
+def _field(path: str, pattern: bytes) -> int:
+    with contextlib.suppress(FileNotFoundError, IndexError), open(path, "rb", 0) as file:
+        return int(re.findall(pattern, file.read(4096))[0])
+    return 0
 
 
 def release_freed() -> None:

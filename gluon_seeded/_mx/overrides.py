@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from mxnet import gluon
@@ -17,9 +19,18 @@ def author(method: Any) -> str:
 
 def is_foreign(method: Any) -> bool:
     """Whether this method, or one that our wrappers go on to call, is a user's."""
+    if isinstance(method, FunctionType):
+        return _is_foreign_function(method)
+    return method is not None and _follow(method)
+
+
+def _follow(method: Any) -> bool:
     while author(method) == "gluon_seeded":
         method = getattr(method, "__wrapped__", None)
     return method is not None and author(method) != "mxnet"
+
+
+_is_foreign_function = functools.lru_cache(maxsize=256)(_follow)  # every call of a layer asks
 
 
 def changes_forward(stock: type[gluon.HybridBlock]) -> bool:

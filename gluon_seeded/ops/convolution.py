@@ -10,7 +10,7 @@ import numpy as np
 from .. import kernels
 from .._mx import arrays
 from ..core.sources import Outer, Source, Whole
-from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers
+from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers, saved
 from ..weight.storage import Slice
 from . import device
 from .activation import before_gate, save_gate
@@ -39,6 +39,8 @@ def convolution(
 
 
 class _Convolution(Op):
+    _pads_input = True
+
     def __init__(
         self, out: Shape, weights: list[Slice], window: Window, plan: Unfolding, relu: bool
     ) -> None:
@@ -47,6 +49,9 @@ class _Convolution(Op):
 
     def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
         (x,), (y,), (_, *bias) = inputs, outputs, call.matrices
+        is_small = x.array.size < saved.LARGE and not call.compresses
+        if is_small and self._pads_input and self._plan.is_padded:
+            x = Value.kept(self._plan.pad(x.array))  # to pad it again would cost more than it saves
         self._convolve(call, x.array, y, kernels.vector(bias[0]) if bias else None)
         if call.learns[0]:
             call.save(x=x)
@@ -95,6 +100,8 @@ class _Convolution(Op):
 class _Transposed(_Convolution):
     """A transposed convolution's forward is a convolution's backward, and the reverse."""
 
+    _pads_input = False
+
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
         self._spread(call, self._plan.by_channel(x), y)
         if bias is not None:
@@ -115,6 +122,8 @@ class _Transposed(_Convolution):
 
 class _Depthwise(_Convolution):
     """A few taps for each channel are too little work to repay unfolding."""
+
+    _pads_input = False
 
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
         self._image, self._table = x.shape, pixel_table(self._window, x.shape[2:], y.shape[2:])

@@ -58,8 +58,8 @@ class Unfolding(NamedTuple):
     """Whether each pixel is in the view exactly once."""
 
     def pad(self, image: np.ndarray) -> np.ndarray:
-        """This may be the image itself."""
-        if not self.is_padded:
+        """This is the image itself if that needs no padding, or has it already."""
+        if not self.is_padded or image.shape == self.padded:
             return image
         padded = buffers.empty(self.padded)
         padded[self.inside] = image

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import itertools
 import math
 import mmap
 import os
@@ -21,6 +22,7 @@ from .._mx import memory
 
 SMALLEST = 1 << 15
 """Fewer values than this come from malloc."""
+_SLACK = 1 << 25  # bytes of free pages that are cheaper to keep than to fault in at every step
 _REGION = 1 << 28  # bytes that are mapped at once; a page is resident only once it has been used
 
 
@@ -58,6 +60,8 @@ _lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
 # An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
 _returned: deque[weakref.ref] = deque()
 _ceiling = 0  # a little over the most bytes that the process has been thought to need
+# Arrays that all began on a page would compete for the same sets of the cache.
+_shifts = itertools.cycle(range(0, 7 * 576, 576))
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire,
@@ -71,11 +75,12 @@ def empty(shape: tuple[int, ...]) -> np.ndarray:
     count = int(math.prod(shape))
     if count < SMALLEST:
         return np.empty(shape, np.float32)
-    size = -(-4 * count // mmap.PAGESIZE) * mmap.PAGESIZE
+    shift = next(_shifts)
+    size = -(-(shift + 4 * count) // mmap.PAGESIZE) * mmap.PAGESIZE
     with _lock:
         collect()
         region, start = _take(size)
-        whole = np.frombuffer(region.memory, np.float32, count, start)
+        whole = np.frombuffer(region.memory, np.float32, count, start + shift)
         reference = weakref.ref(whole, _returned.append)
         _lent[id(reference)] = reference, region, start, start + size
     return whole.reshape(shape)
@@ -119,11 +124,11 @@ def make_room(size: int, is_frugal: bool = True) -> None:
     which are alike give nothing back.
     """
     global _ceiling
-    for give_back in (release, memory.release_freed):
-        now, peak = memory.resident()
-        if now + size <= (peak if is_frugal else _ceiling) or not now:
-            return
-        give_back()
-    if not is_frugal:
-        needed = memory.resident()[0] + size
-        _ceiling = max(_ceiling, needed + needed // 64)
+    if is_frugal:
+        for give_back in (release, memory.release_freed):
+            if 0 < memory.peak() < memory.resident() + size:
+                give_back()
+    elif memory.resident() + size > _ceiling:
+        release()
+        memory.release_freed()
+        _ceiling = max(_ceiling, memory.resident() + size + _SLACK)

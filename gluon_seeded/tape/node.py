@@ -51,7 +51,7 @@ def run(
         else:
             outputs = (buffers.empty(_in_memory(op)),)
         remade = op.forward(call, values, outputs)
-        remade = remade if outputs[0].size >= saved.LARGE else None
+        remade = remade if outputs[0].size >= saved.LARGE // 4 else None
         values = [Value(outputs[0], remade or Kept(outputs[0]))]
         node.steps.append(_Step(op, call, own))
     results = [arrays.moved(result, ctx) for result in results]
@@ -83,7 +83,8 @@ class _Node:
         self._origin: inputs.Origin | None = None
 
     def make_room(self, *shapes: Shape) -> None:
-        if (count := max(map(math.prod, shapes), default=0)) >= _HUGE:
+        count = max(map(math.prod, shapes), default=0)
+        if count >= (_HUGE if self._is_frugal else 4 * _HUGE):
             buffers.make_room(_TEMPORARIES * 4 * count, self._is_frugal)
 
     def record(

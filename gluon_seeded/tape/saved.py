@@ -12,7 +12,7 @@ from mxnet import nd
 from .._mx import arrays
 from . import buffers
 
-LARGE = 1 << 16
+LARGE = 1 << 18
 """Fewer values than this are simply copied and kept: sharing them costs more than it saves."""
 
 
