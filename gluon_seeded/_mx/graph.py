@@ -138,9 +138,9 @@ def record_nested(
     inputs: Sequence[nd.NDArray],
     outputs: Sequence[nd.NDArray],
     backward: Callable[[list[nd.NDArray], Targets], None],
-) -> None:
+) -> Callable[[Job], None]:
     """`record`, for a backward that takes autograd's own arrays, and ends in `run_back`."""
-    record(inputs, outputs, _Nested(backward))  # type: ignore[arg-type]
+    return record(inputs, outputs, _Nested(backward))  # type: ignore[arg-type]
 
 
 class _Nested(NamedTuple):

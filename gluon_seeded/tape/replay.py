@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
@@ -16,7 +17,7 @@ from ..weight import SeededWeight
 from . import accounts, buffers, inputs, layouts, runs, trees
 from .release import made_since
 from .runs import Arguments, Run, are_alike, fingerprints
-from .statistics import Place, swapped
+from .statistics import Place, Statistic, swapped
 
 # Branches of a net may run back at once, and share Parameters. A replay waits for those inside it,
 # so each depth has its own lock.
@@ -35,7 +36,7 @@ def replaying(block: gluon.Block, function: Callable[..., Any], given: Arguments
     """
     if not trees.arrays_in(given):
         return function(*given[0], **given[1])
-    replay = Replay(block.name, given, must_cut=True)
+    replay = Replay(block.name, given)
     _, results = replay.extend([block], function, given)
     replay.cut(results, block)
     return results
@@ -44,14 +45,15 @@ def replaying(block: gluon.Block, function: Callable[..., Any], given: Arguments
 class Replay:
     """Runs, each on the last one's result, that may become one node of the graph."""
 
-    def __init__(self, name: str, given: Arguments, must_cut: bool = False) -> None:
-        self._name, self._must_cut, self._sources = name, must_cut, trees.arrays_in(given)
+    def __init__(self, name: str, given: Arguments) -> None:
+        self._name, self._sources = name, trees.arrays_in(given)
         self._inputs = list(map(inputs.held, self._sources))
         self._are_viewable = list(map(layouts.is_viewable, self._sources))
         self._given = _replaced(given, self._sources, self._inputs)
         self._ctx, self._since = self._sources[0].ctx, topology.now()
         self._modes = mx.is_np_shape(), mx.is_np_array()
         self._runs: list[Run] = []
+        self._bypassed_in: int | None = None
         self._turn = _turns[runs.depth()]
         # Each seed decides MXNet's next draw, so without the data they would end in a cycle.
         plain = filter(arrays.is_plain, self._sources)
@@ -69,7 +71,7 @@ class Replay:
             run = Run(owners, function, self._ctx, self._salt)
             waiting = run.count_waiting()
             holders = trees.Holders([given, run.attributes()] if waiting else None)
-            results = run.first(given, self._must_cut, will_try)
+            results = run.first(given, will_try)
             if run.count_waiting() == waiting:
                 self._runs.append(run)
                 return run, results
@@ -104,12 +106,14 @@ class Replay:
                 f"{self._name} is recomputed, but uses an array with a gradient that is neither "
                 "its argument nor its Parameter. Pass that as an argument."
             )
-        self._fingerprints = fingerprints(outputs)
+        self._fingerprints, until = fingerprints(outputs), topology.now()
         are_viewable = list(map(layouts.is_viewable, outputs))
         cut = [array.detach() for array in outputs]
         sources = [*self._sources, *(graph.brought(variable, self._ctx) for variable in variables)]
         bulking.avoid_in_next_pass()
-        graph.record_nested(sources, cut, self._backward)
+        self._until, self._after_pass = until, graph.record_nested(sources, cut, self._backward)
+        if self._statistics():
+            graph.inspectors.add(self)
         for new in compress(cut, are_viewable):
             layouts.vouch_for(new)
         for array, new in zip(outputs, cut):
@@ -133,11 +137,32 @@ class Replay:
                 )
             buffers.make_room(3 * sum(map(arrays.size_in_bytes, outputs)))
             graph.run_back(outputs, heads, sources, targets, is_training)
-            for run in self._runs:
-                for statistic in run.statistics:
+            if (
+                self._bypassed_in == graph.current_sweep().number
+            ):  # posted again, so as to come last
+                self._after_pass(lambda: self._after_pass(self._move_the_other_statistics))
+            else:
+                for statistic in self._statistics():
                     statistic.after_backward()
         if not graph.is_retained():
             del self._inputs, self._given
+
+    @staticmethod
+    def inspect(found: topology.Topology, replays: list[Replay]) -> None:
+        """A pass that reaches a first run's graph, by a sideways result, moves statistics there."""
+        serials = sorted(map(topology.serial, found.names))
+        for replay in replays:
+            if bisect(serials, replay._since) < bisect(serials, replay._until):
+                replay._bypassed_in = graph.current_sweep().number
+                for statistic in replay._statistics():
+                    statistic.watch()
+
+    def _move_the_other_statistics(self) -> None:
+        for statistic in [each for each in self._statistics() if not each.has_changed()]:
+            statistic.after_backward()
+
+    def _statistics(self) -> list[Statistic]:
+        return [statistic for run in self._runs for statistic in run.statistics]
 
     def _run_again(self, sources: list[nd.NDArray]) -> Any:
         leaves, variables = sources[: len(self._inputs)], sources[len(self._inputs) :]

@@ -66,13 +66,11 @@ class Run:
     def _own_arrays(self) -> list[float]:
         return fingerprints(trees.arrays_in(self.attributes()))
 
-    def first(self, given: Arguments, on_copies: bool, will_try: bool) -> Any:
-        """With `on_copies`, running back through this graph moves no statistics."""
+    def first(self, given: Arguments, will_try: bool) -> Any:
         if will_try:
             self._older, self._state = _live_arrays(), self._own_arrays()
         self._since, ours = topology.now(), graph.count_recorded()
-        copies = [(each.place, each.copy()) for each in self.statistics if on_copies]
-        with swapped(copies), self._seeded() as self.charges:
+        with self._seeded() as self.charges:
             results = self._function(*given[0], **given[1])
             for each in self.statistics:
                 each.after_first_run()

@@ -33,7 +33,7 @@ def swapped(swaps: Iterable[tuple[Place, nd.NDArray]]) -> Iterator[None]:
 
 
 class Statistic:
-    """Each run works on a copy. A change in forward counts from the first, and one in backward,
+    """A replay works on a copy. A change in forward counts from the first run, and one in backward,
     as BatchNorm makes, from the replay. There, waiting for the array itself could deadlock.
     """
 
@@ -42,7 +42,7 @@ class Statistic:
     def __init__(self, param: gluon.Parameter, ctx: mx.Context) -> None:
         self.place = Place(*parameter.place(param, ctx))
         self._array = self.place.owner[self.place.number]
-        self._before = self._array.asnumpy()
+        self._before = self._watched = self._array.asnumpy()
         # All uses of the array share its latest values, so that their updates compound.
         replicas = self._of.setdefault(param, {})
         if replicas.get(self.place.number, [None])[0] is not self._array:
@@ -54,13 +54,15 @@ class Statistic:
         """Of the values before the first run."""
         return arrays.from_numpy(self._before, self._array.ctx)
 
+    def watch(self) -> None:
+        self._watched = self._array.asnumpy()
+
+    def has_changed(self) -> bool:
+        """Since `watch`, or else since the first run began."""
+        return not np.array_equal(self._array.asnumpy(), self._watched, equal_nan=True)
+
     def after_first_run(self) -> None:
-        """While the copy, if that run has one, is still in its place."""
-        copy = self.place.owner[self.place.number]
-        self._moved = not np.array_equal(copy.asnumpy(), self._before, equal_nan=True)
-        if self._moved and copy is not self._array:
-            with autograd.pause():
-                copy.copyto(self._array)
+        self._moved = self.has_changed()
 
     def undo(self) -> None:
         """Take back what the first run wrote."""

@@ -151,16 +151,20 @@ def test_dropout_and_deferred_shapes():
 
 
 class Normed(gluon.Block):
-    stops = skips = False
+    stops = skips = shows = False
 
     def __init__(self):
         super().__init__()
         self.wide, self.norm = nn.Dense(40, use_bias=False, in_units=8), nn.BatchNorm()
-        self.narrow, self.mask, self.count = nn.Dense(8, in_units=40), noise(8), 0
+        self.narrow, self.last = nn.Dense(8, use_bias=False, in_units=40), nn.BatchNorm()
+        self.mask, self.count = noise(8), 0
 
     def forward(self, x):
         self.count += autograd.is_training()
-        y = x if self.skips else self.narrow(self.norm(self.wide(x * self.mask)).tanh())
+        hidden = self.norm(self.wide(x * self.mask)).tanh()
+        if self.shows:
+            self.hidden = hidden
+        y = x if self.skips else self.last(self.narrow(hidden))
         return x + (y.detach() if self.stops else y)
 
 
@@ -188,6 +192,18 @@ def test_a_flag_and_an_input_may_change_before_backward(flag):
         return y
 
     assert_twins(*(pair := normed_pair()), noise(9, 8), call=call, input_grad=False)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_statistics_move_once_when_a_result_leaves_sideways(is_alone):
+    def call(net, x):
+        y = net(x)
+        return net[1].hidden if is_alone else [y, net[1].hidden]
+
+    assert_twins(*(pair := normed_pair()), noise(9, 8))
+    pair[0][1].shows = pair[1][1].shows = True
+    assert_twins(*pair, noise(9, 8), call=call)
+    assert_same_state(*pair)
 
 
 def test_a_layer_that_is_skipped_gets_no_gradient():

@@ -80,12 +80,12 @@ def convert(
         raise TypeError(f"convert: net must be a Block, not {type(net).__name__}")
     budget = check_budget("convert", budget)
     seed = None if seed is None else check_seed("convert", seed)
-    fresh, turned = (
+    fresh, flipped = (
         parameters_named(net, new, "new", alone=True),
         parameters_named(net, transposed, "transposed"),
     )
     has_base = base is not None and base is not False
-    if not has_base and (fresh or turned or rename or allow_misfit):
+    if not has_base and (fresh or flipped or rename or allow_misfit):
         raise ValueError(
             "convert: new, transposed, rename and allow_misfit describe a base, and there is none"
         )
@@ -110,7 +110,7 @@ def convert(
             # On a seeded net, a base is for what this call seeds, and for what has joined it since.
             earlier = {p for p in ordinary if is_seeded and hasattr(p, "left_dense_because")}
             scope = ordinary - (earlier - set(choice.parts))
-            arguments = base, rename, turned, fresh, choice.parts, allow_misfit
+            arguments = base, rename, flipped, fresh, choice.parts, allow_misfit
             matches = pretrained.match(net, scope, *arguments)
             kept = (started_biases(choice, redrawn) | filled(choice, blank)) & fresh
         elif not discard_weights:
