@@ -175,7 +175,7 @@ def normed_pair():
 
 def test_two_calls_in_one_pass_share_constants_statistics_and_counts():
     pair = normed_pair()
-    assert_twins(*pair, noise(9, 8), call=lambda net, x: net(x) + net(2 * x), passes=4)
+    assert_twins(*pair, noise(9, 8), call=lambda net, x: net(x) + 2 * net(x), passes=4)
     assert_same_state(*pair)
     assert pair[0][0].count == pair[1][0].count == 8
 
