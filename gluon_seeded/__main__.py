@@ -15,13 +15,14 @@ def main(argv: list[str] | None = None) -> None:
     inspect.add_argument("file", help="a checkpoint, a .params file or a trainer's states")
     merge = commands.add_parser("merge", help="write a checkpoint out as a plain model")
     merge.add_argument("file", help="a checkpoint")
-    merge.add_argument("out", help="the .params or .safetensors file to write")
+    merge.add_argument("out", help="the .params or .safetensors file, or the folder, to write")
+    merge.add_argument("--dtype", choices=merging.TYPE_NAMES, help="of the merged weights")
     for command in (inspect, merge):
         command.add_argument("--base", help="where a fine-tune's base is")
     args = parser.parse_args(argv)
     try:
         if args.command == "merge":
-            merging.merge(args.file, args.out, base=args.base)
+            merging.merge(args.file, args.out, base=args.base, dtype=args.dtype)
         else:
             print(reader.inspect(args.file, args.base))
     except (ValueError, OSError, RuntimeError) as error:

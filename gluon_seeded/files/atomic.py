@@ -1,4 +1,4 @@
-"""Replacing a file in one step, or leaving it as it was."""
+"""Replacing a file or a folder's files in one step, or leaving all as it was."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO, Union
+from typing import BinaryIO, Callable, Union
+
+from ..core.interrupts import uninterrupted
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -22,16 +24,10 @@ _NO_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES
 def replacing(target: PathLike) -> Iterator[BinaryIO]:
     """A new file. Once it is whole it takes the place of `target`, with its owner and rights."""
     path = Path(os.path.realpath(target))
-    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.tmp")
+    temporary = path.with_name(_hidden(path))
     try:
-        old = _replaceable(target)
-        with open(temporary, "xb") as file:
-            if old is not None:
-                _keep_owner(file, old)
-                shutil.copystat(path, temporary)  # permissions and access lists
+        with _successor(target, temporary) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(target)) from error
@@ -39,6 +35,69 @@ def replacing(target: PathLike) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             temporary.unlink()
     _sync(path.parent)
+
+
+@contextlib.contextmanager
+def filling(
+    target: PathLike, entry: str, former: Collection[str]
+) -> Iterator[Callable[[str], contextlib.AbstractContextManager[BinaryIO]]]:
+    """Gives a function that creates a file in a folder. None appears until all are whole.
+
+    A folder that exists loses its `former` files, and keeps any others. `entry` is the new file
+    that leads a reader to the rest.
+    """
+    folder, names = Path(os.path.realpath(target)), []
+    is_new = not folder.exists()
+    # Inside a folder that exists, since that may be a mount point, or its parent read-only.
+    staging = (folder.parent if is_new else folder) / _hidden(folder)
+
+    def create(name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        names.append(name)
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        return _successor(folder / name, staging / name)
+
+    try:
+        staging.mkdir(parents=True)
+        yield create
+        if is_new:
+            _sync(staging)
+            os.rename(staging, folder)
+        else:
+            _move_in(staging, folder, sorted(names, key=lambda name: name == entry), former)
+    except OSError as error:
+        is_ours = error.filename is None or staging.name in os.fspath(error.filename)
+        path = os.fspath(target) if is_ours else error.filename
+        raise OSError(error.errno, error.strerror, path) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    _sync(staging.parent)
+
+
+@uninterrupted
+def _move_in(staging: Path, folder: Path, names: list[str], former: Collection[str]) -> None:
+    """The old files go first, so a crash between two renames leaves no mixture that loads."""
+    for name in sorted(former, reverse=True):  # an index before its shards
+        (folder / name).unlink()
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staging / name, folder / name)
+
+
+def _hidden(path: Path) -> str:
+    return f".{path.name[:50]}.{secrets.token_hex(4)}.tmp"
+
+
+@contextlib.contextmanager
+def _successor(target: PathLike, temporary: Path) -> Iterator[BinaryIO]:
+    """A new file at `temporary`, with the owner and rights of any at `target`. It ends synced."""
+    old = _replaceable(target)
+    with open(temporary, "xb") as file:
+        if old is not None:
+            _keep_owner(file, old)
+            shutil.copystat(target, temporary)  # permissions and access lists
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _replaceable(target: PathLike) -> os.stat_result | None:

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 class CheckpointError(ValueError):
     """A file that cannot be loaded. The message names the file or weight, and the cause."""
@@ -18,3 +20,7 @@ def require_version(what: str, found: int, known: int) -> None:
         f"it uses {what} version {found}, and this release reads up to version {known}; "
         "if it is from a newer release, upgrade gluon_seeded",
     )
+
+
+def a_few(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + f" and {len(names) - count} more" * (len(names) > count)

@@ -7,8 +7,9 @@ import json
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from .atomic import PathLike
 from .errors import require
 
 _MAX_INDEX = 100_000_000
-_INDEX = ".index.json"
+INDEX = ".index.json"
 
 
 class FileModel(Model):
@@ -30,6 +31,25 @@ class FileModel(Model):
     metadata: safetensors.Metadata = None
     serialized: dict[str, Tensor]
     """Each array of a `.params` file, as all its bytes."""
+
+    def write(
+        self, file: IO[bytes], keys: Iterable[str], tuned: Mapping[str, params.Contents]
+    ) -> None:
+        """Write these tensors in its format. Those that are not `tuned` are its own."""
+        if self.layout is None:
+            tensors = {key: tuned.get(key) or contents(self.tensors[key]) for key in keys}
+            safetensors.write(file, tensors, self.metadata)
+        else:
+            arrays = {key: self._array(key, tuned.get(key)) for key in keys}
+            params.write(file, arrays, self.layout)
+
+    def _array(
+        self, key: str, tuned: params.Contents | None
+    ) -> params.Contents | params.Serialized:
+        """One that has not changed keeps its encoding, which may be sparse."""
+        if tuned is not None and not tuned.is_unchanged:
+            return tuned
+        return params.Serialized(contents(self.serialized[key]).pieces)
 
 
 class _Sparse(Tensor):
@@ -57,14 +77,14 @@ def resolve(base: PathLike) -> Path:
             return path
         names = {file.name for file in path.iterdir() if file.name[0] != "."}
         whole = {name for name in names if name.endswith((".safetensors", ".params"))}
-        indexed = {n.removesuffix(_INDEX) for n in names if n.endswith(".safetensors" + _INDEX)}
+        indexed = {n.removesuffix(INDEX) for n in names if n.endswith(".safetensors" + INDEX)}
         found = indexed or whole
         # As in transformers, this name goes before any other, and a file before its index.
         if "model.safetensors" in whole | indexed and not any(n.endswith(".params") for n in whole):
             found = {"model.safetensors"}
         require(len(found) == 1, f"it is a folder with {len(found)} model files; name one")
         (name,) = found
-        return path / (name if name in whole else name + _INDEX)
+        return path / (name if name in whole else name + INDEX)
 
 
 def open_model(base: PathLike) -> FileModel:
@@ -148,4 +168,4 @@ def contents(tensor: Tensor) -> params.Contents:
         for span in spans(0, tensor.size, TILE):
             yield tensor.read(span.start, span.stop - span.start)
 
-    return params.Contents(tensor.dtype, tensor.shape, tiles())
+    return params.Contents(tensor.dtype, tensor.shape, params.Pieces(tiles), is_unchanged=True)

@@ -6,8 +6,8 @@ import io
 import math
 import os
 import struct
-from collections.abc import Iterable, Mapping
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Callable, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,22 @@ class Contents(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     pieces: Iterable[np.ndarray]
+    is_unchanged: bool = False
+    """Whether it is a base's tensor, bit for bit."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Pieces:
+    """What a generator function yields, as often as it is asked: tied names share an array."""
+
+    def __init__(self, generate: Callable[[], Iterator[np.ndarray]]) -> None:
+        self._generate = generate
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return self._generate()
 
 
 class Serialized(NamedTuple):

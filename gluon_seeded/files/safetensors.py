@@ -15,6 +15,7 @@ from ..core import dtypes
 from .errors import require
 from .params import Contents, Location
 
+SUFFIX = ".safetensors"
 _MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
     **{f"F{8 * n}": np.dtype(f"<f{n}") for n in (2, 4, 8)},
@@ -62,7 +63,7 @@ def write(file: IO[bytes], tensors: Mapping[str, Contents], metadata: Metadata) 
     codes, header, at = {dtype: code for code, dtype in _DTYPES.items()}, {}, 0
     # The widest types come first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize)
-    for name, (dtype, shape, _) in ordered:
+    for name, (dtype, shape, *_) in ordered:
         start, at = at, at + _bits(dtype, shape) // 8
         header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, at]}
     text = json.dumps(header if metadata is None else {"__metadata__": metadata, **header}).encode()

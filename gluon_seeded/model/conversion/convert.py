@@ -18,7 +18,7 @@ from ...nn.layer import TWINS, stand_in
 from ...tape import wrapper
 from ...weight import SeededWeight, pool
 from ...weight.settings import Settings, check_budget, check_seed
-from . import carrying, pretrained, report
+from . import carrying, pretrained, report, targeting
 from . import custom as own_code
 from .budget import first_budgets, plan
 from .choice import Choice, choose, parameters_named
@@ -35,6 +35,7 @@ def convert(
     discard_weights: bool = False,
     custom: bool = False,
     base: PathLike | bool | None = None,
+    targets: Iterable[str | Block | Parameter | type] | None = None,
     new: Iterable[str | Block | Parameter | type] = (),
     transposed: Iterable[str | Block | Parameter | type] = (),
     rename: Mapping[str, str] | Callable[[str], str] | None = None,
@@ -61,6 +62,9 @@ def convert(
         base: Pretrained values to train from, in place of seeded ones: the path of a `.params` or
             safetensors file, or True for the net's own. It then needs no `initialize`. With True,
             layers that have no values are `new`.
+        targets: What trains on the base, besides `new` layers. All else is frozen. As in peft, a
+            string is the end of a structural name ("q_proj"), a regular expression for a whole
+            one, or "all-linear". Blocks, Parameters and classes work too.
         new: Blocks and Parameters, named as in `exclude`, that the base lacks. They are seeded.
         transposed: Those whose matrices the base holds transposed.
         rename: From a Parameter's structural name ("features.0.weight") to its name in the base.
@@ -89,6 +93,8 @@ def convert(
         raise ValueError(
             "convert: new, transposed, rename and allow_misfit describe a base, and there is none"
         )
+    if not has_base and targets is not None:
+        raise ValueError("convert: targets says what to train on a base, and there is none")
     blank = without_values(net) - fresh if base is True else set()
     fresh, is_seeded = fresh | blank, blocks.is_seeded(net)
     if not budget and fresh:
@@ -98,7 +104,9 @@ def convert(
     ordinary = {p for p in blocks.first_names(net) if not isinstance(p, SeededWeight)}
     loaded = ordinary - fresh if has_base else set()
     redrawn = {} if discard_weights else drawn.in_part_of(blocks.first_names(net), loaded)
+    trained = None if targets is None else targeting.find(net, targets, rename)
     with rollback.undoing(rollback.parts(net)):
+        targeting.thaw((trained or set()) & ordinary)
         choice = choose(net, exclude, custom, discard_weights or has_base, loaded, redrawn)
         if is_seeded and not choice.parts:
             warnings.warn(
@@ -110,6 +118,9 @@ def convert(
             # On a seeded net, a base is for what this call seeds, and for what has joined it since.
             earlier = {p for p in ordinary if is_seeded and hasattr(p, "left_dense_because")}
             scope = ordinary - (earlier - set(choice.parts))
+            # Only now, since `choose` leaves the frozen matrices of a user's Block in memory.
+            for param in () if trained is None else scope - trained - fresh:
+                param.grad_req = "null"
             arguments = base, rename, flipped, fresh, choice.parts, allow_misfit
             matches = pretrained.match(net, scope, *arguments)
             kept = (started_biases(choice, redrawn) | filled(choice, blank)) & fresh

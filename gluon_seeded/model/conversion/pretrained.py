@@ -20,11 +20,11 @@ from ...core.matrix import fits
 from ...core.tensors import Tensor
 from ...files import CheckpointError, bases, models
 from ...files.atomic import PathLike
+from ...files.errors import a_few
 from ...files.names import Names
 from ...weight import SeededWeight
 from ...weight.initializers import draw_seed
 from . import misfits, naming
-from .report import a_few
 
 
 class Match(NamedTuple):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from mxnet.gluon import Block, Parameter
 
 from ..._mx import blocks
+from ...files.errors import a_few
 from ...nn.layer import TWINS
 
 _NAMES, _REASONS = 2, 3
@@ -33,10 +34,6 @@ def left_dense(net: Block, reasons: Mapping[Parameter, str]) -> None:
     if lines:
         lines = ["convert left these dense; gs.summary(net) lists them all:", *lines]
         warnings.warn("\n  ".join(lines), stacklevel=3)
-
-
-def a_few(names: Sequence[str], count: int) -> str:
-    return ", ".join(names[:count]) + f" and {len(names) - count} more" * (len(names) > count)
 
 
 def is_matrix(param: Parameter) -> bool:
