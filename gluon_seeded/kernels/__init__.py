@@ -52,6 +52,11 @@ def backend() -> str:
     return "numpy" if _active is reference else "native"
 
 
+def loops() -> ModuleType:
+    """`reference` or its C twin, for the functions that need no wrapper here."""
+    return _active
+
+
 def use_cores(cores: Collection[int]) -> None:
     """Run on these cores, though the calling thread has been bound to fewer."""
     threads.cores.update(cores)

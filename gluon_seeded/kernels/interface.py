@@ -15,6 +15,8 @@ FULL_SHARE = 127
 """In `tally`, the share that stands for a gradient that was the same at every step."""
 NORM_ROWS = 32
 """Layer normalization sums its slopes by blocks of so many rows, whatever the count of threads."""
+LOWEST = np.finfo(np.float32).min
+"""The highest of no scores. Unlike minus infinity, it can be subtracted from that."""
 FLOAT32, FLOAT16, BFLOAT16 = 3, 4, 5
 """The kinds of base whose values are in memory. In c/job.h they follow the generator's."""
 
@@ -29,6 +31,18 @@ class Adam(NamedTuple):
     beta1: float
     beta2: float
     epsilon: float
+
+
+class Sight(NamedTuple):
+    """How queries see keys. The last query is at the position of the last key."""
+
+    scale: float
+    """Of the scores."""
+    behind: int
+    """How many keys a query sees before its own position."""
+    ahead: int
+    mask: np.ndarray | None
+    """Booleans of shape (batch or 1, queries or 1, keys). A false one hides a key."""
 
 
 class Base(Protocol):

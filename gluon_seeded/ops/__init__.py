@@ -4,27 +4,35 @@ They take and return classic NDArrays, and trust their caller to have checked sh
 """
 
 from .activation import Relu
+from .attention import Attention, KeyValueCache
 from .cells import Elman, Gru, Lstm
 from .convolution import convolution
+from .cross_entropy import CrossEntropy
 from .dense import Dense, dense
 from .embedding import embedding
+from .gating import Gated
 from .layout import Reshape, in_series
-from .normalization import BatchNorm, LayerNorm
+from .normalization import BatchNorm, LayerNorm, RmsNorm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
 from .variational import kl_divergence, variance
 from .window import Window
 
 __all__ = [
+    "Attention",
     "BatchNorm",
     "Cell",
+    "CrossEntropy",
     "Dense",
     "Elman",
+    "Gated",
     "Gru",
+    "KeyValueCache",
     "LayerNorm",
     "Lstm",
     "Relu",
     "Reshape",
+    "RmsNorm",
     "Window",
     "convolution",
     "dense",

@@ -1,4 +1,4 @@
-"""BatchNorm in training, and LayerNorm. Each saves its input, and remakes its output from that."""
+"""BatchNorm in training, LayerNorm and RMSNorm. Each saves its input, and remakes its output."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from mxnet import nd
 from .. import kernels
 from .._mx import arrays, graph
 from .._mx.topology import Topology
+from ..kernels.interface import NORM_ROWS
 from ..tape import Call, Gradients, Op, Remade, Saved, Shape, Sources, Value
 from .activation import before_gate, gated
 from .window import planes
@@ -118,6 +119,35 @@ class LayerNorm(Op):
         dy, dx = (a if a is None else a.reshape(self._rows) for a in (*heads, *gradients))
         gamma = call.vectors[0]
         _fill(call.slopes, kernels.layer_norm_backward(x, gamma, self._epsilon, moments, dy, dx))
+        return []
+
+
+class RmsNorm(Op):
+    """Over the last axis."""
+
+    def __init__(self, shape: Shape, gamma: nd.NDArray, epsilon: float) -> None:
+        self.shapes, self.vectors = [shape], [gamma]
+        self._rows, self._epsilon = (math.prod(shape[:-1]), shape[-1]), epsilon
+
+    def forward(
+        self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]
+    ) -> Saved | None:
+        (x,), (y,), (gamma,) = inputs, outputs, call.vectors
+        rows, epsilon = self._rows, self._epsilon
+
+        def make(x: np.ndarray, y: np.ndarray) -> None:
+            kernels.loops().rms_norm(x.reshape(rows), gamma, epsilon, y.reshape(rows))
+
+        make(x.array, y)
+        call.save(x=x)
+        return None if call.compresses else Remade(x.saved, y.shape, make)  # it is not linear
+
+    def backward(self, call: Call, heads: Sequence[np.ndarray], gradients: Gradients) -> Sources:
+        x, (gamma,) = call.saved.x.load().reshape(self._rows), call.vectors
+        dy, dx = (a if a is None else a.reshape(self._rows) for a in (*heads, *gradients))
+        slopes = np.empty((-(-len(x) // NORM_ROWS), len(gamma)), np.float32)
+        kernels.loops().rms_norm_backward(x, gamma, self._epsilon, dy, dx, slopes)
+        _fill(call.slopes, slopes.sum(0, keepdims=True))
         return []
 
 

@@ -43,10 +43,27 @@ typedef struct {
     int narrow;
 } Column;
 
+/* A (batch, time, heads, size) array, and the strides of its first three axes. */
+typedef struct {
+    float *data;
+    int64_t example, time, head;
+} Heads;
+
+/* The arguments of attention, and the fields of a `Sight`. */
+typedef struct {
+    Heads q, k, v, y, moments, dy, dq, dk, dv;
+    int64_t batch, queries, keys, heads, key_heads, size;
+    int64_t shares; /* tasks for each head of the keys */
+    int64_t behind, ahead, mask_example, mask_query;
+    const uint8_t *mask;
+    float scale;
+} Attention;
+
 /* The arguments of one call, named as in reference/. */
 typedef struct {
     Matrix w, targets[MAX_TARGETS];
     Operand x, dy, y;
+    Attention attention;
     Column means, squares;
     int8_t *shares;
     const uint8_t *gaps;
@@ -72,7 +89,8 @@ typedef struct {
     DO(sampled) DO(depthwise) DO(depthwise_backward) DO(max_pool) DO(unpool) DO(lstm) DO(lstm_backward) \
     DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
     DO(widen) DO(narrow) DO(adam_step) DO(tally) DO(add_gaps) DO(compress) DO(expand) \
-    DO(lstm_run) DO(lstm_run_back) DO(spin)
+    DO(attend) DO(attend_backward) DO(rotate) DO(fold_softmax) DO(gated) DO(gated_backward) \
+    DO(rms_norm) DO(rms_norm_backward) DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);
 #define MEMBER(name) Loop name;

@@ -26,6 +26,10 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 #include "tiled.h"
 
 #include "skipping.h"
+#include "softmax.h"
+
+#include "attention.h"
+#include "gating.h"
 
 static void matmul(Job *job) {
     if (!skipped(job, 0)) tiled(job);

@@ -7,6 +7,8 @@
 #include "bind_products.h"
 #include "reading.h"
 
+#include "bind_decoder.h"
+
 /* spin(rounds): 192 floating-point operations a round, for benchmarks to find a core's peak */
 FUNCTION(spin) {
     long long rounds;
@@ -49,6 +51,8 @@ static PyMethodDef functions[] = {
     ENTRY(depthwise), ENTRY(depthwise_backward), ENTRY(max_pool), ENTRY(unpool),
     ENTRY(batch_norm), ENTRY(normalize), ENTRY(batch_norm_backward), ENTRY(layer_norm), ENTRY(layer_norm_backward),
     ENTRY(lstm), ENTRY(lstm_backward), ENTRY(lstm_run), ENTRY(lstm_run_back),
+    ENTRY(attend), ENTRY(attend_backward), ENTRY(rotate), ENTRY(fold_softmax), ENTRY(gated), ENTRY(gated_backward),
+    ENTRY(rms_norm), ENTRY(rms_norm_backward),
     ENTRY(read_file), ENTRY(spin), ENTRY(configure), ENTRY(allow_core), {NULL, NULL, 0, NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = functions};
 

@@ -1,4 +1,4 @@
-/* Batch and layer normalization. `moments` holds the means and then the variances, and `slopes` the
+/* Batch, layer and RMS normalization. `moments` holds the means and then the variances, and `slopes` the
  * gradients of gamma and then of beta. */
 
 enum { LANES = 256 };
@@ -137,8 +137,33 @@ TASK(layer_norm_backward_task) {
     }
 }
 
+TASK(rms_norm_task) {
+    OPEN_JOB;
+    const int64_t n = job->groups;
+    EACH_ROW_OF(index) {
+        const float *x = job->in + row * n, inverse = inverse_deviation(job, dot(x, x, n) / n);
+        float *restrict y = job->out + row * n;
+        for (int64_t i = 0; i < n; i++) y[i] = x[i] * inverse * job->gamma[i];
+    }
+}
+
+TASK(rms_norm_backward_task) {
+    OPEN_JOB;
+    const int64_t n = job->groups;
+    float *restrict head = scratch, *restrict d_gamma = memset(job->slopes + index * n, 0, n * sizeof(float));
+    EACH_ROW_OF(index) {
+        const float *x = job->in + row * n, *dy = job->other + row * n, inverse = inverse_deviation(job, dot(x, x, n) / n);
+        for (int64_t i = 0; i < n; i++) d_gamma[i] += dy[i] * (x[i] * inverse), head[i] = dy[i] * job->gamma[i];
+        if (!job->out) continue;
+        const float slope = dot(head, x, n) / n * inverse * inverse;
+        for (int64_t i = 0; i < n; i++) job->out[row * n + i] = (head[i] - x[i] * slope) * inverse;
+    }
+}
+
 static void run_rows(Task task, Job *job) {
     run(task, job, CEIL_DIV(job->batch, NORM_ROWS), 32.0 * job->batch * job->groups, 2 * job->groups);
 }
 static void layer_norm(Job *job) { run_rows(layer_norm_task, job); }
 static void layer_norm_backward(Job *job) { run_rows(layer_norm_backward_task, job); }
+static void rms_norm(Job *job) { run_rows(rms_norm_task, job); }
+static void rms_norm_backward(Job *job) { run_rows(rms_norm_backward_task, job); }

@@ -1,5 +1,6 @@
 """The kernels in NumPy: the definition of the C ones, and the fallback without a compiler."""
 
+from .attention import attend, attend_backward, fold_softmax, rotate
 from .columns import (
     accumulate,
     adam,
@@ -14,7 +15,16 @@ from .columns import (
 from .compression import compress, expand
 from .elements import gate, passed, peaks, read_file, transpose
 from .entries import fill, take_rows
-from .norms import batch_norm, batch_norm_backward, layer_norm, layer_norm_backward, normalize
+from .gating import gated, gated_backward
+from .norms import (
+    batch_norm,
+    batch_norm_backward,
+    layer_norm,
+    layer_norm_backward,
+    normalize,
+    rms_norm,
+    rms_norm_backward,
+)
 from .products import in_bands, matmul, outer, sampled, sparse_matmul, tiles
 from .recurrent import lstm, lstm_backward, lstm_run, lstm_run_back, sigmoid
 from .windows import depthwise, depthwise_backward, max_pool, unpool
@@ -24,6 +34,8 @@ __all__ = [
     "adam",
     "adam_step",
     "add_gaps",
+    "attend",
+    "attend_backward",
     "batch_norm",
     "batch_norm_backward",
     "commit",
@@ -32,7 +44,10 @@ __all__ = [
     "depthwise_backward",
     "expand",
     "fill",
+    "fold_softmax",
     "gate",
+    "gated",
+    "gated_backward",
     "in_bands",
     "layer_norm",
     "layer_norm_backward",
@@ -48,6 +63,9 @@ __all__ = [
     "passed",
     "peaks",
     "read_file",
+    "rms_norm",
+    "rms_norm_backward",
+    "rotate",
     "sampled",
     "sigmoid",
     "sparse_matmul",

@@ -1,4 +1,4 @@
-"""Batch and layer normalization."""
+"""Batch, layer and RMS normalization."""
 
 from __future__ import annotations
 
@@ -90,6 +90,31 @@ def layer_norm_backward(
         head = dy * gamma
         slope, shift = (head * unit).mean(1, keepdims=True), head.mean(1, keepdims=True)
         dx[...] = (head - shift - unit * slope) / np.sqrt(moments[1] + epsilon)[:, None]
+
+
+def rms_norm(x: np.ndarray, gamma: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+    """Divide each row by its root mean square."""
+    out[...] = x / _root_mean_square(x, epsilon) * gamma
+
+
+def rms_norm_backward(
+    x: np.ndarray,
+    gamma: np.ndarray,
+    epsilon: float,
+    dy: np.ndarray,
+    dx: np.ndarray | None,
+    slopes: np.ndarray,
+) -> None:
+    """Fill `dx`, and `slopes` with the gradient of gamma for each block of rows."""
+    unit = x / (size := _root_mean_square(x, epsilon))
+    slopes[:] = np.add.reduceat(dy * unit, np.arange(0, len(x), NORM_ROWS))
+    if dx is not None:
+        head = dy * gamma
+        dx[...] = (head - unit * (head * unit).mean(1, keepdims=True)) / size
+
+
+def _root_mean_square(x: np.ndarray, epsilon: float) -> np.ndarray:
+    return np.sqrt((x * x).mean(1, keepdims=True) + epsilon)
 
 
 def _standardized(x: np.ndarray, moments: np.ndarray, epsilon: float) -> np.ndarray:
