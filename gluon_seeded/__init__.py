@@ -33,6 +33,7 @@ else:
     from .model.conversion import base_only, convert, set_budget, to_dense
     from .model.conversion.custom import blank  # noqa: F401 (pickles name it)
     from .model.saved_average import load_average
+    from .model.saved_sum import load_sum
     from .model.summary import summary
     from .model.values import copy_weights
     from .tape.compression import compress_activations
@@ -66,6 +67,7 @@ __all__ = [
     "get_weight",
     "load_average",
     "load_checkpoint",
+    "load_sum",
     "merge",
     "nn",
     "override_trainer",

@@ -6,14 +6,14 @@ an ordinary Parameter's `Origin`. A weight on the base has None there, if the ot
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mxnet.gluon import Parameter
 
-from ..core.tensors import Copied, Model, Tensor
+from ..core.tensors import Copied, Model
 from ..files import bases, names
 from ..files.atomic import PathLike
 from ..files.names import Names
@@ -65,13 +65,18 @@ class Saving:
         return header
 
 
-def incoming(
-    named: Named, header: Mapping[str, Any], values: Mapping[Parameter, Any]
-) -> Notes | None:
-    """The notes that a checkpoint gives a net. None if the net's own stay, which `convert` made."""
-    on_base = [p for p in named.values() if (t := origins.tensor(p)) and not bases.is_incidental(t)]
+def incoming(named: Named, header: Mapping[str, Any], values: Mapping[Parameter, Any]) -> Notes:
+    """The notes that a checkpoint gives a net. Those that `convert` made for this base stay."""
+    on_base = {p for p in named.values() if (t := origins.tensor(p)) and not bases.is_incidental(t)}
     if on_base and ("base" in header or not any(isinstance(p, Virtual) for p in on_base)):
-        return None
+        # A head that was `new` in this net may be the base's own in the file.
+        is_known = all(hasattr(p, "base_values") for p in on_base if isinstance(p, Virtual))
+        joined = (p for p, v in values.items() if isinstance(p, Virtual) and bases.tensor_of(v))
+        return {
+            param: {"base_name": getattr(param, "base_name", None), "base_values": None}
+            for param in joined
+            if is_known and param not in on_base
+        }
     known, notes = names.read(header), Notes({param: {} for param in named.values()})
     weights = {param: t for param, value in values.items() if (t := bases.tensor_of(value))}
     copies = {param: value for param, value in values.items() if isinstance(value, Copied)}
@@ -85,24 +90,32 @@ def incoming(
             notes[param]["base_name"] = own.plain()
         if isinstance(param, Virtual) or param in copies:
             continue
-        shape = values[param].shape[:: -1 if own.is_transposed else 1]
-        if digests is None:  # an older file, which has only the names
-            tensor = _by_name(models, own, shape)
-        elif name in digests:
-            found = (model.find(bytes.fromhex(digests[name]), shape) for model in models)
-            is_complete &= (tensor := next(filter(None, found), None)) is not None
-        else:
-            continue
-        if tensor is not None:
-            notes[param]["base_values"] = Origin(bases.used(tensor), own.is_transposed)
+        if (origin := origin_in(header, name, values[param].shape, models, known)) is not None:
+            notes[param]["base_values"] = origin
+        elif name in (digests or ()):
+            is_complete = False
     for param in weights if is_complete else ():
         notes[param]["base_values"] = None
     return notes
 
 
-def _by_name(models: list[Model], own: Names, shape: tuple[int, ...]) -> Tensor | None:
-    found = (model.tensors.get(key) for model in models for key in own.keys)
-    return next((tensor for tensor in found if tensor and tensor.shape == shape), None)
+def origin_in(
+    header: Mapping[str, Any],
+    name: str,
+    shape: tuple[int, ...],
+    models: Sequence[Model],
+    known: Mapping[str, Names],
+) -> Origin | None:
+    """What a checkpoint says that an ordinary Parameter was tuned from. `known` is its `names`."""
+    own, digests = known.get(name, Names(())), header.get("base", {}).get("tuned")
+    shape = shape[:: -1 if own.is_transposed else 1]
+    if digests is None:  # an older file, which has only the names
+        named = (model.tensors.get(key) for model in models for key in own.keys)
+        found = [tensor for tensor in named if tensor and tensor.shape == shape]
+    else:
+        sought = [bytes.fromhex(digests[name])] if name in digests else []
+        found = [t for model in models for digest in sought if (t := model.find(digest, shape))]
+    return Origin(bases.used(found[0]), own.is_transposed) if found else None
 
 
 def give(notes: Notes | None, copies: Mapping[Parameter, Copied]) -> None:

@@ -38,6 +38,12 @@ def set_shape(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
     param._shape, param._var = shape, None
 
 
+def reshape(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
+    """Drop an ordinary Parameter's arrays, so that it can be loaded with this shape."""
+    param._data = param._grad = None
+    set_shape(param, shape)
+
+
 def raise_uninitialized(param: gluon.Parameter) -> NoReturn:
     """Raise the error with which a stock Parameter says that it has no values."""
     param._check_and_get(None, None)

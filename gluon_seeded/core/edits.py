@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -50,13 +51,14 @@ def grown_in_rows(w: Matrix, count: int, first: int) -> Matrix:
     """`grown` in the rows from `first` on. Each of those gets an entry, if there are enough."""
     if len(w.delta) < count < w.size and w.rows - first <= count:
         rng = np.random.default_rng(derive_seed(w.base.seed, f"rows from {first}"))
-        rows = rng.permutation(_empty_rows(w, first))[: count - len(w.delta)]
+        rows = rng.permutation(empty_rows(w, first))[: count - len(w.delta)]
         places = rows * w.cols + rng.integers(w.cols, size=len(rows))
         w = at_positions(w, np.union1d(w.indices, places))
     return grown(w, count, first * w.cols) if count > len(w.delta) else w
 
 
-def _empty_rows(w: Matrix, first: int) -> np.ndarray:
+def empty_rows(w: Matrix, first: int) -> np.ndarray:
+    """Those from `first` on that have no entry."""
     return np.setdiff1d(np.arange(first, w.rows), w.indices // w.cols)
 
 
@@ -96,10 +98,53 @@ def without_least(
 
 def with_rows(w: Matrix, rows: int) -> Matrix:
     """More rows, with no entries. The old ones keep their positions, and so their values."""
-    if w.base.transposed:
-        raise ValueError("A table whose base is transposed cannot be given more rows")
+    assert not w.base.transposed
     taller = w._replace(shape=(rows, *w.shape[1:]))
     return taller._replace(positions=w.indices.astype(taller.position_dtype))
+
+
+def with_vectors(w: Matrix, vectors: np.ndarray) -> Matrix:
+    """More rows, which have these values and are tracked in full."""
+    taller = with_rows(w, w.rows + len(vectors))
+    w.base.fill(w.size, under := np.empty(vectors.size, np.float32))
+    return _appended(taller, np.arange(w.size, taller.size), vectors.ravel() - under)
+
+
+def with_rows_of(w: Matrix, taller: Matrix) -> Matrix:
+    """More rows, with the entries that another matrix on the same base has there."""
+    if taller.rows == w.rows:
+        return w
+    first = int(taller.entries_before(np.array(w.size)))
+    return _appended(with_rows(w, taller.rows), taller.indices[first:], taller.delta[first:])
+
+
+def _appended(w: Matrix, positions: np.ndarray, delta: np.ndarray) -> Matrix:
+    joined = np.concatenate([w.indices, positions]).astype(w.position_dtype)
+    delta = np.concatenate([w.delta, delta], dtype=np.float32)
+    return w._replace(positions=None if len(joined) == w.size else joined, delta=delta)
+
+
+def first_rows(w: Matrix, rows: int) -> Matrix:
+    end, shorter = int(w.entries_before(np.array(rows * w.cols))), (rows, *w.shape[1:])
+    positions = None if w.positions is None else w.positions[:end]
+    return w._replace(shape=shorter, positions=positions, delta=w.delta[:end])
+
+
+def mean_row(w: Matrix) -> np.ndarray:
+    total = np.zeros(w.cols)
+    for span in kernels.spans(0, w.rows, kernels.TILE // w.cols):
+        total += kernels.rows(w, span).sum(axis=0, dtype=np.float64)
+    return (total / w.rows).astype(np.float32)
+
+
+def weighted_sum(matrices: Sequence[Matrix], factors: Sequence[float]) -> Matrix:
+    """The last one's base, with the sum of their deltas at the union of their positions."""
+    union = functools.reduce(np.union1d, (w.indices for w in matrices))
+    total = np.zeros(len(union))
+    for w, factor in zip(matrices, factors):
+        if factor:  # or a NaN would survive
+            total[np.searchsorted(union, w.indices)] += w.delta.astype(np.float64) * factor
+    return at_positions(matrices[-1], union)._replace(delta=total.astype(np.float32))
 
 
 def describing(w: Matrix, values: np.ndarray) -> Matrix:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 
 
 class CheckpointError(ValueError):
@@ -24,3 +25,12 @@ def require_version(what: str, found: int, known: int) -> None:
 
 def a_few(names: Sequence[str], count: int) -> str:
     return ", ".join(names[:count]) + f" and {len(names) - count} more" * (len(names) > count)
+
+
+def nearest(name: str, others: Iterable[str]) -> str:
+    """For an error about a name that is absent: the one that was probably meant, if any."""
+    others = sorted(others, key=lambda other: (len(other), other))
+    ours = f".{name}"
+    found = [o for o in others if o and (f".{o}".endswith(ours) or ours.endswith(f".{o}"))]
+    found = found or difflib.get_close_matches(name, others, 1)
+    return f" (the nearest is '{found[0]}')" if found else ""

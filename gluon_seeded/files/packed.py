@@ -17,17 +17,22 @@ _FITTED = 4  # up to this many bits, the levels are fitted to the deltas
 _FAR = 6  # times the size that nine in ten deltas stay under: ten standard deviations of a normal
 
 
-def without_outliers(delta: np.ndarray) -> tuple[np.ndarray, bytes]:
-    """The deltas to quantize, and exact copies of any that would stretch the levels far apart."""
-    sizes = np.abs(delta[delta != 0]).astype(np.float64)
+def without_outliers(delta: np.ndarray, exact_from: int) -> tuple[np.ndarray, bytes]:
+    """The deltas to quantize, and exact copies of any that would stretch the levels far apart.
+
+    So are all from the entry `exact_from` on.
+    """
+    sizes = np.abs(delta[:exact_from][delta[:exact_from] != 0]).astype(np.float64)
     usual = int(0.9 * (len(sizes) - 1))
     limit = _FAR * np.partition(sizes, usual)[usual] if len(sizes) else 0
     is_far = np.abs(delta.astype(np.float64)) > limit
+    is_far[exact_from:] = True
     if not is_far.any():
         return delta, b""
     entries, near = np.flatnonzero(is_far), delta[~is_far]
     parts = struct.pack("<I", len(entries)), _gaps(entries), delta[is_far].astype("<f4").tobytes()
-    return delta.clip(near.min(), near.max()), b"".join(parts)
+    rest = delta.clip(near.min(), near.max()) if len(near) else np.zeros_like(delta)
+    return rest, b"".join(parts)
 
 
 def outliers(data: memoryview, count: int) -> tuple[np.ndarray, np.ndarray, memoryview]:

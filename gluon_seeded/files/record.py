@@ -43,10 +43,14 @@ def encode(w: Matrix, dtype: Any = np.float32, bits: int | None = None) -> bytes
         raise ValueError(f"its base, a {type(w.base).__name__}, is not in the table of kinds")
     version = max(base.version, 1 + is_packed)
     flags |= _TRANSPOSED * base.is_transposed
+    # Rows that were added with vectors hold whole values, where the others hold small changes.
+    small = len(delta)
+    if w.base.rows is not None and (w.pinned or w.positions is None):
+        small = int(w.entries_before(np.array(w.base.rows * w.cols)))
     if base.version > 2 and _has_first_positions(w):
         w, flags = w._replace(positions=None), flags | _SCATTERED
     if bits and is_packed:
-        delta, outliers = packed.without_outliers(delta)
+        delta, outliers = packed.without_outliers(delta, small)
         parts = [outliers, packed.encode(w._replace(delta=delta), bits)]
     else:
         parts = _plain(w, delta)

@@ -103,7 +103,7 @@ class Average:
                 undo.enter_context(
                     param.showing(mean if mean.shape == now.shape else _blend(mean, now, 1))
                 )
-            else:
+            elif mean.shape == param.shape:
                 undo.enter_context(parameter.showing(param, mean))
 
 
@@ -127,7 +127,11 @@ def _unpacked(mean: Any, param: gluon.Parameter) -> Matrix | np.ndarray:
 
 
 def _is_unrelated(mean: Matrix | np.ndarray, param: gluon.Parameter) -> bool:
-    """Whether a load has given a sparse weight another seed, or another base."""
+    """Whether a load has given a sparse weight another seed or base, or a layer another size."""
+    if mean.shape != param.shape and not (
+        isinstance(mean, Matrix) and _has_grown(mean, param.slice.matrix)
+    ):
+        return True
     if not isinstance(mean, Matrix) or (now := param.slice.matrix).positions is None:
         return False
     if mean.base.scale is not None and now.base.scale is not None:
@@ -135,9 +139,16 @@ def _is_unrelated(mean: Matrix | np.ndarray, param: gluon.Parameter) -> bool:
     return not mean.base.is_multiple_of(now.base)
 
 
+def _has_grown(mean: Matrix, now: Matrix) -> bool:
+    """Whether `resize` has added rows. A bias may also have been given other values since."""
+    return mean.rows < now.rows and (
+        mean.base.is_multiple_of(now.base) or mean.base.seed == now.base.seed
+    )
+
+
 def _blend(mean: Matrix | None, now: Matrix, decay: float) -> Matrix:
-    if mean is not None and mean.shape != now.shape:  # a table has been resized
-        mean = edits.with_rows(mean, now.rows)
+    if mean is not None and mean.shape != now.shape:
+        mean = edits.with_rows_of(mean, now) if _has_grown(mean, now) else None
     if mean is not None and not mean.base.is_multiple_of(now.base) and now.positions is None:
         mean, now = (
             Matrix.dense(kernels.rows(w, slice(0, w.rows)).reshape(w.shape)) for w in (mean, now)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -15,12 +16,12 @@ from ..core import Matrix
 from ..core.interrupts import uninterrupted
 from ..core.tensors import Copied, Find
 from ..files import CheckpointError, atomic, bases, container, record
-from ..files.errors import require
+from ..files.errors import nearest, require
 from ..training import Trainer, saving, state_of
-from ..weight import SeededWeight
+from ..weight import SeededWeight, added_rows
 from ..weight.deferred import Deferred
 from ..weight.settings import warn_of_other_budget
-from . import values
+from . import reshaping, values
 
 _OTHER = "it is for another architecture"
 
@@ -115,14 +116,24 @@ def load_checkpoint(
     file lacks, and `ignore_extra` skips those that the net lacks.
 
     A fine-tune loads only onto the base that it was made on. If the net is on none, that is opened
-    at `base`, or else looked for from the checkpoint's folder and in Hugging Face's cache.
+    at `base`, or else looked for from the checkpoint's folder and in Hugging Face's cache. Dense
+    and Embedding layers of a seeded net take a fine-tune's numbers of classes and tokens.
     """
     _check_arguments(net, trainer)
     with container.reading(path) as (content, stored):
         require("net" in content, "it holds only a trainer's state; use trainer.load_states")
         named = _matched(blocks.named_parameters(net), content["net"], allow_missing, ignore_extra)
         finder = bases.Finder.for_file(path, content, base)
-        incoming, copies = _checked_values(named, content["net"], stored, finder)
+        found, copies = _decoded(named, content["net"], stored, finder)
+        rows = reshaping.find(net, found) if "base" in content else {}
+        is_dense = not any("seeded" in item for item in content["net"].values())
+        incoming = {}
+        for name, param in named.items():
+            with _about(name):
+                if param not in incoming:
+                    incoming[param] = values.checked(
+                        param, found[param], "the file", is_dense, rows
+                    )
         if blocks.is_seeded(net):
             notes = base_notes.incoming(named, content, {**incoming, **copies})
         else:  # a stock net must not come to need the base
@@ -130,15 +141,17 @@ def load_checkpoint(
         restore_trainer = trainer and saving.prepare(
             state_of(trainer), content.get("trainer"), stored, incoming
         )
-    if not (trainer and saving.has_headroom(content["trainer"])):
-        weights = (param for param in incoming if isinstance(param, SeededWeight))
+    weights = [param for param in incoming if isinstance(param, SeededWeight)]
+    # A dense file has no budget, and the net's own says nothing of other heads or added rows.
+    is_comparable = not (is_dense or rows or any(map(added_rows.first_added, weights)))
+    if is_comparable and not (trainer and saving.has_headroom(content["trainer"])):
         warn_of_other_budget(
             [(p.settings, w) for p in weights if isinstance(w := incoming[p], Matrix)]
         )
 
     @uninterrupted
     def commit() -> None:
-        values.commit(incoming)
+        values.commit(net, incoming, rows, is_dense)
         base_notes.give(notes, copies)
         if restore_trainer:
             restore_trainer()
@@ -160,38 +173,46 @@ def _matched(
     ignore_extra: bool,
 ) -> dict[str, gluon.Parameter]:
     """The net's Parameters that the file has."""
-    for name in () if allow_missing else named:
-        require(name in saved, f"{_OTHER}: it has no '{name}'; allow_missing=True skips that")
-    for name in () if ignore_extra else saved:
-        require(name in named, f"{_OTHER}: the net has no '{name}'; ignore_extra=True skips that")
+    missing, extra = [n for n in named if n not in saved], [n for n in saved if n not in named]
+    if missing and not allow_missing:
+        cause = f"it has no '{missing[0]}'{nearest(missing[0], extra)}"
+        raise CheckpointError(f"{_OTHER}: {cause}; allow_missing=True skips that")
+    if extra and not ignore_extra:
+        cause = f"the net has no '{extra[0]}'{nearest(extra[0], missing)}"
+        raise CheckpointError(f"{_OTHER}: {cause}; ignore_extra=True skips that")
     matched = {name: param for name, param in named.items() if name in saved}
     require(matched or not (named or saved), f"{_OTHER}: it has none of the net's Parameters")
     return matched
 
 
-def _checked_values(
+def _decoded(
     named: dict[str, gluon.Parameter],
     saved: dict[str, Any],
     stored: container.Arrays,
     finder: bases.Finder,
 ) -> tuple[dict[gluon.Parameter, values.Value], dict[gluon.Parameter, Copied]]:
     """What each Parameter is to hold, and which of those are their base's values."""
-    is_dense = not any("seeded" in item for item in saved.values())
     incoming, copies = {}, {}
     items: dict[gluon.Parameter, Any] = {}
     for name, param in named.items():
         if param in items:
             require(saved[name] == items[param], f"{_OTHER}: '{name}' is shared only in the net")
             continue
-        try:
+        with _about(name):
             value = _value(saved[name], stored, bases.Own(origins.tensor(param), finder))
             if isinstance(value, Copied):
                 copies[param], value = value, value.values()
-            incoming[param] = values.checked(param, value, "the file", is_dense)
-        except ValueError as error:
-            raise CheckpointError(f"'{name}': {error}") from None
+            incoming[param] = value
         items[param] = saved[name]
     return incoming, copies
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"'{name}': {error}") from None
 
 
 def _value(item: dict[str, Any], stored: container.Arrays, find: Find) -> values.Value | Copied:

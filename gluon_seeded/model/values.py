@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Union
+from collections.abc import Collection, Mapping
+from typing import Union
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from .._mx import arrays, blocks, graph, parameter, params_files, statistics, to
 from ..core import MAX_ARRAY, Matrix
 from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
+from ..files import bases
+from ..files.errors import a_few
 from ..weight import SeededWeight, allowance, rebasing
 from ..weight.deferred import Deferred
+from . import reshaping
 
 Value = Union[Matrix, np.ndarray, Deferred]
 
@@ -31,13 +34,20 @@ def value_of(param: gluon.Parameter) -> Value:
     return parameter.saved_values(param).asnumpy()
 
 
-def checked(param: gluon.Parameter, value: Value, source: str, is_dense: bool = False) -> Value:
+def checked(
+    param: gluon.Parameter,
+    value: Value,
+    source: str,
+    is_dense: bool,
+    resized: Collection[gluon.Parameter],
+) -> Value:
     """The value as the Parameter can take it, or a ValueError that says why it cannot.
 
-    If the whole source `is_dense`, an untrained weight starts from its values.
+    If the whole source `is_dense`, an untrained weight starts from its values. Those that are
+    `resized` may get any number of rows.
     """
     known = value.shape if param.shape is None else param.shape
-    if not fits(known, value.shape):
+    if not fits((0, *known[1:]) if param in resized else known, value.shape):
         raise ValueError(f"its shape is {known} in the net, and {value.shape} in {source}")
     kind = "seeded" if isinstance(param, SeededWeight) else "dense"
     if isinstance(value, np.ndarray):
@@ -50,7 +60,7 @@ def checked(param: gluon.Parameter, value: Value, source: str, is_dense: bool = 
         if kind == "seeded" and is_dense and (rebasing.is_untrained(param) or toolkit.is_running()):
             count = len(param.slice) if param.is_ready else param.settings.first_count(value.shape)
             is_full = count == value.size
-            return Matrix.dense(value) if is_full else rebasing.starting_from(param, value)
+            return Matrix.dense(value) if is_full else rebasing.loaded(param, value)
     if kind == "dense" and isinstance(value, Matrix):
         if np.dtype(param.dtype) != np.float32:
             raise ValueError(f"it is {np.dtype(param.dtype)} in the net, and float32 in {source}")
@@ -65,15 +75,27 @@ def checked(param: gluon.Parameter, value: Value, source: str, is_dense: bool = 
 
 
 @uninterrupted
-def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> None:
-    """Put checked values in place. `contexts` are for the Parameters that have none yet."""
+def commit(
+    net: gluon.Block,
+    values: Mapping[gluon.Parameter, Value],
+    rows: Mapping[gluon.Parameter, int],
+    is_dense: bool,
+    contexts: list[mx.Context] | None = None,
+) -> None:
+    """Put checked values in place, with the `rows` that `reshaping.find` gave.
+
+    `is_dense` is what `checked` was told. `contexts` are for the Parameters that have none yet.
+    """
     parameter.refuse_if_showing(values, "load values")
     graph.settle()
+    places = {p: p.list_ctx() if _is_placed(p) else contexts or [mx.cpu()] for p in values}
+    weights = [param for param in values if isinstance(param, SeededWeight)]
+    borrowed = {
+        w: w.borrowed_for(m) for w in weights if is_dense and isinstance(m := values[w], Matrix)
+    }
+    reshaping.apply(net, rows)
     for param, value in values.items():
-        placed = parameter.pending(param) or (
-            param.is_ready if isinstance(param, SeededWeight) else parameter.is_initialized(param)
-        )
-        where = param.list_ctx() if placed else contexts or [mx.cpu()]
+        where = places[param]
         if isinstance(value, Deferred):
             value.give_to(param, where)
         elif isinstance(value, Matrix) and isinstance(param, SeededWeight):
@@ -83,8 +105,16 @@ def commit(values: Mapping[gluon.Parameter, Value], contexts: Any = None) -> Non
             param.data(where[0]).wait_to_read()
         else:
             parameter.load_array(param, value, where)
+    for weight, count in borrowed.items():
+        weight.peers.release(count, weight)
     statistics.note_load(values)
-    allowance.recount(param for param in values if isinstance(param, SeededWeight))
+    allowance.recount(weights)
+
+
+def _is_placed(param: gluon.Parameter) -> bool:
+    if parameter.pending(param):
+        return True
+    return param.is_ready if isinstance(param, SeededWeight) else parameter.is_initialized(param)
 
 
 def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
@@ -106,23 +136,30 @@ def copy_weights(source: gluon.Block, target: gluon.Block) -> None:
             raise TypeError(f"copy_weights takes two Blocks, not {type(net).__name__}")
     theirs, ours = blocks.named_parameters(source), blocks.named_parameters(target)
     if odd := sorted(set(theirs) ^ set(ours)):
-        raise ValueError(f"copy_weights: only one of the two nets has {', '.join(odd)}")
+        raise ValueError(f"copy_weights: only one of the two nets has {a_few(odd, 4)}")
     parameter.refuse_if_showing(ours.values(), "copy weights into a net")
     origins: dict[gluon.Parameter, gluon.Parameter] = {}
-    values, is_dense = {}, not blocks.is_seeded(source)
-    for name, param in ours.items():
-        try:
+    found, values, is_dense = {}, {}, not blocks.is_seeded(source)
+    try:
+        for name, param in ours.items():
             if origins.setdefault(param, theirs[name]) is not theirs[name]:
                 raise ValueError("it is shared only in the target")
-            values[param] = checked(param, value_of(theirs[name]), "the source", is_dense)
-        except ValueError as error:
-            raise ValueError(f"copy_weights: '{name}': {error}") from None
-    _copy(origins, values)
+            found[param] = value_of(theirs[name])
+        rows = reshaping.find(target, found) if any(map(bases.tensor_of, found.values())) else {}
+        for name, param in ours.items():  # noqa: B007 (the error names it)
+            values[param] = checked(param, found[param], "the source", is_dense, rows)
+    except ValueError as error:
+        raise ValueError(f"copy_weights: '{name}': {error}") from None
+    _copy(target, origins, values, rows, is_dense)
 
 
 @uninterrupted
 def _copy(
-    origins: Mapping[gluon.Parameter, gluon.Parameter], values: Mapping[gluon.Parameter, Value]
+    net: gluon.Block,
+    origins: Mapping[gluon.Parameter, gluon.Parameter],
+    values: Mapping[gluon.Parameter, Value],
+    rows: Mapping[gluon.Parameter, int],
+    is_dense: bool,
 ) -> None:
     pairs = {p: o for p, o in origins.items() if isinstance(p, SeededWeight)}
     weights = {p: o for p, o in pairs.items() if isinstance(o, SeededWeight) and o.is_ready}
@@ -134,7 +171,9 @@ def _copy(
     for param, origin in origins.items() if is_alike else ():
         notes = {k: v for k, v in vars(origin).items() if k in ("base_name", "base_values")}
         vars(param).update(notes)
-    commit(values, next((origin.list_ctx() for origin in origins.values()), None))
+    commit(
+        net, values, rows, is_dense, next((origin.list_ctx() for origin in origins.values()), None)
+    )
     for param, (own, full_scale) in known.items():
         param.allowance, param.full_scale = own, full_scale
     allowance.recount(known)

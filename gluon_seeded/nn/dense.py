@@ -10,6 +10,7 @@ from .._mx import arrays, layers
 from ..ops.normalization import RELU
 from ..tape import Op, Shape
 from ..weight import SeededWeight
+from . import resizing
 from .activation import bounds_of
 from .layer import SeededLayer, on_weights
 
@@ -34,6 +35,10 @@ class Dense(SeededLayer, gluon.nn.Dense):
         slices = weight.slice, bias and bias.slice
         y = ops.dense(x.as_nd_ndarray(), *slices, layers.flattens(self), relu, matrix=True)
         return arrays.flavoured(y) if relu else self._activate(y)
+
+    def resize(self, units: int, vectors: resizing.Vectors = None) -> None:
+        """Grow to so many outputs, as `Embedding.resize` grows a table. The bias grows too."""
+        resizing.resize(self, units, vectors)
 
     def op(self, shape: Shape, relu: bool) -> Op | None:
         """The layer without its activation, or None if it must be called for this input."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,12 @@ from mxnet.gluon import Parameter
 
 from ..core import Matrix
 from ..files import bases
+from ..files.errors import a_few
 from ..weight import SeededWeight, initializers
+from . import optimizers
+from .nominees import Nominated
+from .seen_rows import SeenRows
+from .slots import SeededSlot
 from .state import State
 
 
@@ -29,17 +35,42 @@ def pretrained(state: State, incoming: Mapping[Parameter, Any]) -> list[str]:
 
 
 def check_fade(state: State) -> None:
+    """The trainer calls this when it is made, and at the first step after any load."""
+    _forget_other_sizes(state)
     if not (state.adaptation and state.adaptation.recipe.fade):
         return
-    if names := pretrained(state, {}):
+    held, names = _matrices(state, {}), pretrained(state, {})
+    tensors = [w.base.tensor for w in held.values() if w.base.tensor]
+    if names and state.steps and all(map(bases.is_incidental, tensors)):
+        # The run is under way, and a toolkit has loaded these values: stopping would lose it.
+        warnings.warn(
+            f"{a_few(names, 2)} took dense values that no seed gives. They are now a base, "
+            "which fade=True leaves as it is.",
+            stacklevel=2,
+        )
+        return
+    if names:
         raise ValueError(f"fade=True would erase the pretrained base of {names[0]}; leave it out")
-    held = _matrices(state, {})
     is_known = len(held) == len(state.seeded)
-    if is_known and any(w.base.tensor for w in held.values()) and not _has_seeded_matrix(held):
+    if is_known and tensors and not _has_seeded_matrix(held):
         raise ValueError(
             "fade=True has nothing to fade: no seed gives the initializer's values, so every "
             "matrix is on a base. Leave it out, or use an initializer such as Xavier."
         )
+
+
+def _forget_other_sizes(state: State) -> None:
+    """Drop what the trainer holds for rows that a fine-tune of another size has taken away."""
+    for slot in (slot for slot in state.slots if slot.is_ready):
+        if isinstance(slot, SeededSlot):
+            held, w = state.candidates.get(slot.index), slot.param.slice.matrix
+            is_lost = isinstance(held, Nominated) and not held.positions.is_sound(w.size)
+            if is_lost or (isinstance(held, SeenRows) and (held.rows >= w.rows).any()):
+                del state.candidates[slot.index]
+        elif leaves := optimizers.leaves(state.ordinary.get(slot.index)):
+            old, new = getattr(leaves[0], "shape", ()), slot.data()[0].shape
+            if len(old) == len(new) and old != new and old[1:] == new[1:]:
+                del state.ordinary[slot.index]
 
 
 def _matrices(state: State, incoming: Mapping[Parameter, Any]) -> dict[SeededWeight, Matrix]:

@@ -1,4 +1,4 @@
-"""Entries for the rows that `resize` has added to a table, where no selection will bring any."""
+"""Entries for the rows that `resize` has added, where no selection will bring any."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PATIENCE = 1000  # the steps for which new rows may wait for a selection
 
 def give_entries(rule: Selection, step: int, learning: Iterable[SeededWeight]) -> None:
     """Move the least useful entries of the old rows there."""
-    for table in (weight for weight in learning if weight.pool == "rows" and weight.slice.movable):
+    for table in (weight for weight in learning if weight.slice.movable):
         w, first = table.slice.matrix, table.allowance.first_new_row
         if first is not None:
             table.allowance = table.allowance._replace(first_new_row=None)

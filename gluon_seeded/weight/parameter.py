@@ -21,7 +21,7 @@ from ..core.interrupts import uninterrupted
 from ..core.matrix import fits
 from ..core.tensors import Find
 from ..files import CheckpointError, bases, record
-from . import initializers, materialize, pool, rebasing, thawing
+from . import added_rows, initializers, materialize, pool, rebasing, thawing
 from .allowance import Allowance, recount
 from .settings import Settings, check_dtype, warn_of_other_budget
 from .softening import share_left
@@ -45,6 +45,9 @@ class SeededWeight(parameter.Virtual):
     """Its budget, once it has values."""
     full_scale: float | None = None
     """The scale of its seeded values before any Recipe softened them, as far as that is known."""
+    rows_before_resize: int | None = None
+    structural_name: str | None = None
+    """Its path in the net that `convert` was given, such as "features.0.weight"."""
 
     def __init__(self, name: str, shape: Any, init: Any, settings: Settings) -> None:
         self._slice: Slice | None = None
@@ -140,7 +143,7 @@ class SeededWeight(parameter.Virtual):
         if self._slice is None:
             self.restore(matrix, self.list_ctx())
         else:
-            borrowed = 0 if matrix.positions is None else len(matrix.delta) - len(self._slice)
+            borrowed = self.borrowed_for(matrix)
             self._note_multiple(matrix)
             self._note_values(matrix)
             self._slice.assign(matrix)
@@ -228,8 +231,8 @@ class SeededWeight(parameter.Virtual):
                 self._merged(matrix.shape)
             elif values.dtype != np.float32 and not cast:
                 raise ValueError(f"the file holds {values.dtype}; pass cast_dtype=True")
-            elif (matrix := self._holding(values)).positions is not None and self.is_ready:
-                borrowed = len(matrix.delta) - len(self.slice)
+            else:
+                borrowed = self.borrowed_for(matrix := self._holding(values))
         except ValueError as error:
             raise CheckpointError(f"Cannot load {self.name}: {error}") from None
         self.restore(matrix, None if ctx is None else _contexts(ctx))
@@ -244,7 +247,13 @@ class SeededWeight(parameter.Virtual):
     def after_loading(params: list[SeededWeight]) -> None:
         statistics.note_load()
         recount(params)
-        warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
+        if not any(map(added_rows.first_added, params)):
+            warn_of_other_budget([(weight.settings, weight.slice.matrix) for weight in params])
+
+    def borrowed_for(self, matrix: Matrix) -> int:
+        """How many entries its peers must give up, if it takes these dense values."""
+        trades = self.is_ready and matrix.positions is not None and not matrix.pinned
+        return len(matrix.delta) - len(self.slice) if trades else 0
 
     def _holding(self, values: np.ndarray) -> Matrix:
         self._merged(values.shape)
@@ -253,7 +262,7 @@ class SeededWeight(parameter.Virtual):
             self.complete_shape(values.shape)
         try:
             if count < values.size:
-                return rebasing.holding(self, values)
+                return added_rows.holding(self, values) or rebasing.holding(self, values)
         except ValueError:
             if not self.settings.elastic:
                 raise

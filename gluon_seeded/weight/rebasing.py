@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 import weakref
 
@@ -47,6 +48,14 @@ def holding(weight: pool.Member, values: np.ndarray) -> Matrix:
         is_warm_start = params_files.is_loading_dense() and is_untrained(weight)
         if not (is_warm_start or toolkit.is_running()):
             raise
+    return starting_from(weight, values)
+
+
+def loaded(weight: pool.Member, values: np.ndarray) -> Matrix:
+    """For a dense file or net. A snapshot of the weight's own run needs no other base."""
+    if not is_untrained(weight):
+        with contextlib.suppress(ValueError):
+            return pool.holding(weight, values)
     return starting_from(weight, values)
 
 

@@ -102,6 +102,8 @@ class Slice:
             arrays.writable(self.values)[:] = matrix.delta
             self.matrix = matrix._replace(positions=old.positions, delta=old.delta)
         else:
+            if matrix.size < old.size:  # it may watch positions that no longer exist
+                self.watch = None
             self._bind(matrix, arrays.from_numpy(matrix.delta, self._homes[0]), [])
             self.clear_untracked()
 

@@ -1,7 +1,9 @@
 """Bases that nobody chose: those of initializers, warm starts and a toolkit's writes."""
 
+import contextlib
 import pickle
 
+import numpy as np
 import pytest
 from helpers import assert_same_values, mlp, perturb, train, values
 
@@ -50,6 +52,25 @@ def test_an_initializers_base_makes_no_fine_tune(build):
         gs.load_checkpoint("f", resumed)
         gs.load_checkpoint("f", resumed, trainer := with_recipe(resumed, fade=True))
         assert_same_values(train(resumed, trainer, range(5, 20)), net)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "copy"])
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_fading_run_goes_on_after_a_dense_snapshot(how, is_own):
+    net = mlp(budget=0.2)
+    budget = gs.summary(net).stored_values
+    with gs.override_trainer(recipe=gs.Recipe(60, fade=True)):
+        trainer = gluon.Trainer(net.collect_params(), "adam")
+        train(net, trainer, 10)
+        gs.save_checkpoint("dense", snapshot := gs.to_dense(net) if is_own else mlp(gluon.nn))
+        train(net, trainer, 20)
+        gs.copy_weights(snapshot, net) if how == "copy" else gs.load_checkpoint("dense", net)
+        for ours, theirs in zip(values(net), values(snapshot)):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+        with contextlib.nullcontext() if is_own else pytest.warns(UserWarning, match="now a base"):
+            train(net, trainer, 30)
+    assert gs.summary(net).stored_values == budget
+    assert (sum(map(np.count_nonzero, values(net))) <= budget) == is_own
 
 
 def test_fade_needs_seeded_values():

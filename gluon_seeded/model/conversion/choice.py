@@ -14,6 +14,7 @@ from mxnet.gluon import Block, Parameter
 
 from ... import rnn  # noqa: F401 (importing it adds its classes to TWINS)
 from ..._mx import blocks, parameter
+from ...files.errors import nearest
 from ...nn import symbol_block  # noqa: F401 (likewise)
 from ...nn.layer import TWINS, SeededLayer, is_bias, twin_of
 from ...weight import SeededWeight, initializers
@@ -43,8 +44,10 @@ def named(net: Block, items: Any, argument: str) -> set[Block | Parameter]:
     for item in items:
         is_key = isinstance(item, (str, Block, Parameter, type))
         if not is_key or not (item in index or isinstance(item, type)):
+            known = (key for key in index if isinstance(key, str))
             raise ValueError(
                 f"convert: {argument} names {item!r}, which is no block or Parameter of this net"
+                + (nearest(item, known) if isinstance(item, str) else "")
             )
     kinds = tuple({item for item in items if isinstance(item, type)})
     found.update(block for block in blocks.distinct(net) if isinstance(block, kinds))
@@ -104,7 +107,7 @@ def choose(
             if reason != _NO_MATRIX:
                 reason = next(filter(None, (fault(block, *item) for item in group.items())), reason)
             reason = next((obstacles[param] for param in group if param in obstacles), reason)
-            if block in excluded or excluded >= set(group):
+            if block in excluded or (group and excluded >= set(group)):
                 reason = "excluded"
             elif excluded & set(group):
                 reason = "another part of its layer is excluded"
@@ -127,8 +130,11 @@ def _add(choice: Choice, path: str, block: Block, group: dict[Parameter, str]) -
         if path not in choice.layers:
             exported.check_runnable(block)
         choice.layers[path] = block
-    elif twin_of(type(block)) and set(group) == set(_layer_parts(block)):
-        choice.layers[path] = block
+    elif twin_of(type(block)) and not isinstance(block, SeededLayer):
+        # It may be tied to a weight that is seeded already.
+        unseeded = {param for param in _layer_parts(block) if not isinstance(param, SeededWeight)}
+        if set(group) == unseeded:
+            choice.layers[path] = block
     for param, part in group.items():
         choice.parts.setdefault(param, (path, part))
 

@@ -108,7 +108,7 @@ def convert(
     with rollback.undoing(rollback.parts(net)):
         targeting.thaw((trained or set()) & ordinary)
         choice = choose(net, exclude, custom, discard_weights or has_base, loaded, redrawn)
-        if is_seeded and not choice.parts:
+        if is_seeded and not choice.parts and not choice.layers:
             warnings.warn(
                 "convert leaves seeded weights as they are; gs.set_budget changes their budget",
                 stacklevel=2,
@@ -140,7 +140,8 @@ def convert(
             matrices = [weights[p] for p in learning if not choice.is_bias(p)]
             biases = [weights[p] for p in learning if choice.is_bias(p)]
             fixed = [(max(bias.shape[0], 0),) * 2 for bias in biases]
-            plan(matrices, budget, first_budgets("convert", budget, matrices, fixed))
+            if matrices:
+                plan(matrices, budget, first_budgets("convert", budget, matrices, fixed))
             plan(biases, 1.0, None)
         for param, weight in weights.items():
             if param in kept:
@@ -171,6 +172,7 @@ def _stand_ins(choice: Choice, seed: int | None) -> dict[Parameter, SeededWeight
         layer = choice.layers.get(path)
         elastic = layer is not None and own_code.seeded_class(layer.__class__).is_elastic(layer)
         weights[param] = stand_in(param, Settings(0, own, elastic=elastic))
+        weights[param].structural_name = f"{path}.{part}".lstrip(".")
         weights[param].__class__ = own_code.weight_class(param.__class__)
         weights[param].__dict__.update(carrying.attributes(param))
     return weights

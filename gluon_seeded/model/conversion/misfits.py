@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from mxnet.gluon import Parameter
 from ..._mx import origins
 from ...core import dtypes
 from ...core.tensors import Tensor
+from ...files.errors import a_few, nearest
 from .naming import bare
 
+_LINES = 6
 _PARTNERS = {"bias": ("weight", "kernel", "gamma", "scale"), "beta": ("gamma",), "b": ("w", "g")}
 _SCALE = re.compile(r"[._]scales?(_inv)?$")
 _BUFFER = re.compile(r"(mask|inv_freq|position_ids|num_batches_tracked)$")
@@ -25,8 +27,9 @@ def allowed(names: Iterable[str] | bool, tensors: Collection[str]) -> set[str]:
         return set(tensors if names else ())
     known = {**{bare(key): key for key in tensors}, **dict(zip(tensors, tensors))}
     names = [names] if isinstance(names, str) else list(names)
-    if unknown := [repr(name) for name in names if name not in known]:
-        raise ValueError(f"convert: allow_misfit names {', '.join(unknown)}, which the base lacks")
+    if unknown := [name for name in names if name not in known]:
+        listed, hint = a_few(list(map(repr, unknown)), 3), nearest(str(unknown[0]), tensors)
+        raise ValueError(f"convert: allow_misfit names {listed}, which the base lacks{hint}")
     return {known[name] for name in names}
 
 
@@ -87,3 +90,40 @@ def worth_a_warning(unused: Mapping[str, Tensor]) -> list[str]:
 
     learned = [key for key, tensor in unused.items() if is_learned(key, tensor)]
     return sorted(learned, key=lambda key: len(unused[key].shape) == 1)  # matrices first
+
+
+def shortened(lines: Sequence[str]) -> list[tuple[str, str]]:
+    """A few lines of a long list, each with a note of how many differ from it only in numbers."""
+    if len(lines) <= _LINES:
+        return [(line, "") for line in lines]
+    groups: dict[str, list[str]] = {}
+    for line in lines:
+        groups.setdefault(re.sub(r"\d+", "", line), []).append(line)
+    shown = list(groups.values())[: _LINES - 1]
+    found = [(g[0], f", and {len(g) - 1} more like it" * (len(g) > 1)) for g in shown]
+    rest = len(lines) - sum(map(len, shown))
+    return found + [(f"... and {rest} more", "")] * bool(rest)
+
+
+def of_names(missing: Sequence[str], unused: Collection[str], is_renamed: bool) -> Iterator[str]:
+    """What the base has in the place of the names that were sought in vain."""
+    if not missing or not unused:
+        return
+    yield f"The base has {a_few(list(map(repr, unused)), 3)} that the net does not use."
+    first = missing[0]
+    for key in unused:
+        if key.endswith(first):
+            prefix = key.removesuffix(first)
+            mended, code = [prefix + name for name in missing], f"{prefix!r} + name"
+        elif first.endswith(key):
+            prefix = first.removesuffix(key)
+            mended = [name.removeprefix(prefix) for name in missing]
+            code = f"name.removeprefix({prefix!r})"
+        else:
+            continue
+        if 2 * (count := sum(name in unused for name in mended)) > len(missing):
+            advice = (
+                f"have rename return {code}" if is_renamed else f"try rename=lambda name: {code}"
+            )
+            yield f"{count} of the {len(missing)} missing tensors are there: {advice}"
+            return

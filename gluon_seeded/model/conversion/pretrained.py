@@ -14,13 +14,13 @@ from mxnet import gluon
 from mxnet.gluon import Block, Parameter
 
 from ..._mx import blocks, origins, parameter
-from ...core import Matrix, Stored, dtypes
+from ...core import Matrix, Stored, dtypes, edits
 from ...core.interrupts import uninterrupted
 from ...core.matrix import fits
 from ...core.tensors import Tensor
 from ...files import CheckpointError, bases, models
 from ...files.atomic import PathLike
-from ...files.errors import a_few
+from ...files.errors import a_few, nearest
 from ...files.names import Names
 from ...weight import SeededWeight
 from ...weight.initializers import draw_seed
@@ -48,7 +48,7 @@ def match(
     seeded: Collection[Parameter],
     allow_misfit: Iterable[str] | bool,
 ) -> dict[Parameter, Match]:
-    """The tensor of each Parameter in `scope`, or one error that lists every misfit."""
+    """The tensor of each Parameter in `scope`, or one error that sums up the misfits."""
     names = {param: own for param, own in naming.structural(net).items() if param in scope}
     if base is None or isinstance(base, bool):
         if rename or transposed:
@@ -65,7 +65,7 @@ def match(
     unused = {key: tensor for key, tensor in tensors.items() if key not in taken}
     has_scales = any(map(misfits.is_scale, unused))
 
-    matches, faults = {}, []
+    matches, faults, missing = {}, [], {}
     doubts: list[str] = []
     for param, (name, *_) in names.items():
         # Of a tie's tensors, the net takes the first that is not meant to misfit.
@@ -83,15 +83,18 @@ def match(
         elif not isinstance(param, gluon.Constant):
             sought = naming.renamed(rename, name)
             faults.append(f"{name} is missing" + f" (as '{sought}')" * (sought != name))
+            missing[faults[-1]] = sought
     unused = {key: tensor for key, tensor in unused.items() if key not in meant}
     loaded = {key for found in matches.values() if found.tensor for key in found.names.keys}
     doubts += misfits.of_dropped(unused, loaded)
     if faults or doubts:
         advice = " Name fresh layers in new=, and map other names with rename=." * bool(faults)
         advice += " Name in allow_misfit= any tensor that is meant not to fit." * bool(doubts)
-        raise CheckpointError(
-            "\n  ".join([f"convert: the net does not fit {source}.{advice}", *faults, *doubts])
-        )
+        lines = [f"convert: the net does not fit {source}.{advice}"]
+        for line, more in [*misfits.shortened(faults), *misfits.shortened(doubts)]:
+            lines.append(line + (nearest(missing[line], unused) if line in missing else "") + more)
+        lines += misfits.of_names(list(missing.values()), unused, bool(rename))
+        raise CheckpointError("\n  ".join(lines))
     if left := misfits.worth_a_warning(unused):
         warnings.warn(f"The net has no use for the base's {a_few(left, 6)}", stacklevel=3)
     for found in matches.values():
@@ -105,6 +108,9 @@ def _fault(name: str, param: Parameter, found: Match, is_seeded: bool) -> str | 
     assert found.tensor is not None
     if param.shape is not None and not fits(param.shape, found.shape):
         hint = "; is it transposed=?" * fits(param.shape, found.shape[::-1])
+        is_taller = fits(param.shape[1:], found.shape[1:]) and param.shape > found.shape
+        if is_taller and not hint and len(found.shape) == 2:
+            hint = "; to add rows, convert at the base's size, and then call resize"
         return f"{name} is {param.shape} in the net, and {found.shape} there{hint}"
     if not dtypes.is_readable(found.tensor.dtype):
         return f"{name} is {dtypes.name(found.tensor.dtype)}, which no Parameter can take"
@@ -163,9 +169,9 @@ def load(
 
 @contextlib.contextmanager
 def base_only(net: Block) -> Iterator[None]:
-    """Within this, a fine-tuned net is its base again. Layers that were `new` stay as they are.
+    """Within this, a fine-tuned net is its base again.
 
-    Afterwards it trains on as if nothing had happened.
+    `new` layers and added rows stay as they are. Afterwards it trains on as before.
     """
     if not isinstance(net, Block):
         raise TypeError(f"base_only: net must be a Block, not {type(net).__name__}")
@@ -193,11 +199,11 @@ def _show_base(net: Block, undo: contextlib.ExitStack) -> None:
             "gs.load_checkpoint has given a fine-tune"
         )
     for weight in weights:
-        w = weight.slice.matrix
-        undo.enter_context(
-            weight.showing(w._replace(positions=np.empty(0, w.position_dtype), delta=w.delta[:0]))
-        )
+        w = weight.slice.read()
+        bare = edits.first_rows(w, w.base.rows or w.rows).untouched(np.empty(0, w.position_dtype))
+        undo.enter_context(weight.showing(edits.with_rows_of(bare, w)))
     for param, values in ordinary.items():
         if parameter.is_statistic(param) or origins.unchanged(param) is None:
             held = values if isinstance(values, np.ndarray) else values.values()
-            undo.enter_context(parameter.showing(param, held))
+            if held.shape == param.shape:  # or a fine-tune has given it a new head's
+                undo.enter_context(parameter.showing(param, held))

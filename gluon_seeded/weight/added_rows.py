@@ -1,0 +1,125 @@
+"""Rows that `resize` adds to a weight, and the vectors that they start from.
+
+A base has no room for such vectors, so their rows are tracked in full. The weight is then pinned,
+since an entry that selection dropped would take its part of a vector with it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from ..core import MAX_ARRAY, Matrix, edits
+from ..core.matrix import shape_problem
+from ..selection.start import Pins
+from . import thawing
+from .allowance import Allowance
+
+
+class Weight(thawing.Weight, Protocol):
+    """What this module needs of a `SeededWeight`."""
+
+    rows_before_resize: int | None
+
+    def restore(self, matrix: Matrix) -> None: ...
+
+
+def first_added(weight: Weight) -> int | None:
+    """Where the added rows start, if it has any. A file does not say, but its base ends there."""
+    if not weight.is_ready:
+        return None
+    w = weight.slice.matrix
+    first = w.base.rows or weight.rows_before_resize
+    return first if first is not None and first < w.rows else None
+
+
+def taller(weight: Weight, rows: int, vectors: np.ndarray | None) -> Matrix | None:
+    """Its values with more rows, or None if it has none yet. `vectors` are for the new rows."""
+    shape = (rows, *weight.shape[1:])
+    if problem := shape_problem(shape):
+        raise ValueError(f"{weight.name}: the shape {shape} {problem}")
+    if not weight.is_ready:
+        return None
+    w = weight.slice.read()
+    if w.base.transposed:
+        raise ValueError(f"{weight.name} cannot be given more rows: its base holds it transposed")
+    count = round(len(w.delta) * rows / w.rows) if _grows(weight) else len(w.delta)
+    count = count if vectors is None else len(w.delta) + vectors.size
+    if count > MAX_ARRAY:
+        raise ValueError(f"{weight.name}: a budget of {count} values is past the limit of 2^31 - 1")
+    if vectors is not None:
+        return _pinned(edits.with_vectors(w, vectors))
+    grown = edits.grown_in_rows(edits.with_rows(w, rows), count, w.rows)
+    if w.pinned:
+        return _with_pins(grown, weight.settings.track, w)
+    if grown.positions is None:
+        return grown
+    # Only entries that hold nothing can move without changing the old rows.
+    return edits.moved_to_rows(grown, w.rows, np.where(grown.delta == 0, 0, np.inf))
+
+
+def grow(weight: Weight, rows: int, matrix: Matrix | None) -> None:
+    """Give a weight what `taller` returned, and the budget that goes with it."""
+    old, before, settings = weight.shape[0], weight.allowance, weight.settings
+    factor = rows / old if _grows(weight) else 1
+    if settings.is_share and isinstance(settings.budget, int):
+        weight.settings = replace(settings, budget=round(settings.budget * rows / old))
+    if matrix is None:
+        return
+    gained = len(matrix.delta) - len(weight.slice)
+    weight.restore(matrix)
+    weight.rows_before_resize = weight.rows_before_resize or old
+    if not matrix.pinned:
+        has_surplus = before.surplus or not before.is_certain
+        added = round(before.budget * factor) - before.budget if has_surplus else gained
+        first = before.first_new_row or (old if edits.shortfall(matrix, old) else None)
+        budget, surplus = before.budget + added, before.surplus + gained - added
+        weight.allowance = Allowance(budget, surplus, before.is_certain, first)
+
+
+def holding(weight: Weight, values: np.ndarray) -> Matrix | None:
+    """A matrix of these dense values, if all that its entries cannot hold is new rows' vectors."""
+    if (first := first_added(weight)) is None:
+        return None
+    w = weight.slice.read()
+    needed = edits.describing(w, values)
+    given = np.unique(np.setdiff1d(needed.indices, w.indices, True) // w.cols)
+    if needed.base is not w.base or not len(given) or given[0] < first:
+        return None
+    positions = np.add.outer(given * w.cols, np.arange(w.cols)).ravel()
+    is_sparse = 2 * np.count_nonzero(needed.tracks(positions)) <= len(positions)
+    if is_sparse and len(needed.delta) <= len(w.delta) and not w.pinned:
+        return None  # an earlier snapshot, for which idle entries can move
+    held = edits.at_positions(needed, np.union1d(w.indices, positions))
+    # No entry will come later, so the other new rows get one each.
+    return _pinned(
+        edits.grown_in_rows(held, len(held.delta) + len(edits.empty_rows(held, first)), first)
+    )
+
+
+def _pinned(w: Matrix) -> Matrix:
+    return w if w.positions is None else w._replace(pinned=True)
+
+
+def _with_pins(w: Matrix, track: Pins | None, old: Matrix) -> Matrix:
+    """Also track what the user's index selects in the new rows, or else as much as in the old."""
+    if track is None:
+        added = max(w.rows - old.rows, len(old.delta) * (w.rows - old.rows) // old.rows)
+        return edits.grown_in_rows(w, len(old.delta) + added, old.rows)
+    try:
+        pins = track.positions(w.shape).astype(np.int64)
+    except ValueError:  # a mask of the old shape
+        return w
+    return edits.at_positions(w, np.union1d(w.indices, pins[pins >= old.size]))
+
+
+def _grows(weight: Weight) -> bool:
+    """Whether its budget is in proportion to its size."""
+    is_share = weight.settings.is_share or not isinstance(weight.settings.budget, int)
+    if not weight.is_ready:
+        return is_share
+    w = weight.slice.matrix
+    is_full = w.positions is None and not weight.allowance.surplus
+    return is_full or (is_share and not w.pinned)
