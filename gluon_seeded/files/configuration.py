@@ -70,8 +70,10 @@ class Configuration:
         if heads[0] not in self._tuned:
             return heads if self._fields.get("tie_word_embeddings") else []
         if not any(self._tuned[heads[0]] is table for table in tables):
+            if heads[0] not in self._old:  # so the tie may be a default that the file leaves out
+                self._fields["tie_word_embeddings"] = False
             for section in _sections(self._fields):
-                if section is self._fields or "tie_word_embeddings" in section:
+                if "tie_word_embeddings" in section:
                     section["tie_word_embeddings"] = False
         return []
 

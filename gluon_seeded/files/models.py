@@ -47,7 +47,7 @@ class FileModel(Model):
         self, key: str, tuned: params.Contents | None
     ) -> params.Contents | params.Serialized:
         """One that has not changed keeps its encoding, which may be sparse."""
-        if tuned is not None and not tuned.is_unchanged:
+        if tuned is not None and tuned.copy_of != key:
             return tuned
         return params.Serialized(contents(self.serialized[key]).pieces)
 
@@ -168,4 +168,4 @@ def contents(tensor: Tensor) -> params.Contents:
         for span in spans(0, tensor.size, TILE):
             yield tensor.read(span.start, span.stop - span.start)
 
-    return params.Contents(tensor.dtype, tensor.shape, params.Pieces(tiles), is_unchanged=True)
+    return params.Contents(tensor.dtype, tensor.shape, params.Pieces(tiles), copy_of=tensor.name)

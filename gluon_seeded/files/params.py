@@ -47,8 +47,8 @@ class Contents(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     pieces: Iterable[np.ndarray]
-    is_unchanged: bool = False
-    """Whether it is a base's tensor, bit for bit."""
+    copy_of: str | None = None
+    """The name of a base's tensor whose bits these are."""
 
     @property
     def size(self) -> int:

@@ -6,7 +6,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 
 import numpy as np
 
@@ -43,7 +42,7 @@ def load_sum(
     if not isinstance(net, gluon.Block):
         raise TypeError(f"load_sum: net must be a Block, not {type(net).__name__}")
     paths = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-    factors = [float(scales)] * len(paths) if isinstance(scales, Real) else list(map(float, scales))  # type: ignore[arg-type]
+    factors = list(map(float, scales if isinstance(scales, Iterable) else [scales] * len(paths)))
     if not paths or len(factors) != len(paths) or not all(map(math.isfinite, factors)):
         raise ValueError(
             f"load_sum takes files and a finite scale for each, not {len(paths)} and {factors}"

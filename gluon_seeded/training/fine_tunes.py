@@ -36,7 +36,7 @@ def pretrained(state: State, incoming: Mapping[Parameter, Any]) -> list[str]:
 
 def check_fade(state: State) -> None:
     """The trainer calls this when it is made, and at the first step after any load."""
-    _forget_other_sizes(state)
+    forget_other_sizes(state)
     if not (state.adaptation and state.adaptation.recipe.fade):
         return
     held, names = _matrices(state, {}), pretrained(state, {})
@@ -59,7 +59,7 @@ def check_fade(state: State) -> None:
         )
 
 
-def _forget_other_sizes(state: State) -> None:
+def forget_other_sizes(state: State) -> None:
     """Drop what the trainer holds for rows that a fine-tune of another size has taken away."""
     for slot in (slot for slot in state.slots if slot.is_ready):
         if isinstance(slot, SeededSlot):

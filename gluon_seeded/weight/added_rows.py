@@ -38,7 +38,7 @@ def first_added(weight: Weight) -> int | None:
 def taller(weight: Weight, rows: int, vectors: np.ndarray | None) -> Matrix | None:
     """Its values with more rows, or None if it has none yet. `vectors` are for the new rows."""
     shape = (rows, *weight.shape[1:])
-    if problem := shape_problem(shape):
+    if problem := shape_problem([max(n, 1) for n in shape]):  # its inputs may be deferred
         raise ValueError(f"{weight.name}: the shape {shape} {problem}")
     if not weight.is_ready:
         return None

@@ -95,6 +95,16 @@ def test_types_in_the_other_format_and_without_a_base():
             gs.merge("tuned", out, dtype=dtype)
 
 
+def test_a_frozen_tie_replaces_a_tensor_that_differed():
+    untied = Decoder(False)
+    untied.initialize()
+    untied.save_parameters("base.params")
+    net = tuned(base="base.params", targets="q_proj", allow_misfit="lm_head.weight")
+    gs.merge("tuned", "out")
+    untied.load_parameters("out/base.params")
+    assert_arrays_equal(arrays_of(untied), arrays_of(net))
+
+
 def test_the_vocabulary_grows_and_the_users_tokenizer_stays():
     publish(Decoder(), shards=2, hidden_size=WORDS, tie_word_embeddings=True)
     Path("base/tokenizer.json").write_text("old")

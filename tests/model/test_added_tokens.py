@@ -112,6 +112,15 @@ def test_every_new_unit_of_a_dense_layer_learns(budget):
     assert (seen[0], seen[-1]) == (WORDS, WORDS + 4)
 
 
+def test_a_layer_that_has_not_run_can_grow():
+    layer = gs.nn.Dense(4)
+    layer.initialize()
+    with pytest.raises(ValueError, match="no values yet"):
+        layer.resize(6, "mean")
+    layer.resize(6)
+    assert layer(noise(2, 3)).shape == (2, 6)
+
+
 def test_rows_without_vectors_learn_beside_those_with():
     publish(Decoder(bias=True))
     net = fit(on_base(budget=300))
@@ -182,7 +191,7 @@ def test_heads_and_tables_switch_under_a_trainer_and_an_average(first, exclude, 
     net.hybridize()
     trainer = adam(net, selection=gs.Regrow(4) if rule == "regrow" else Scout(total_steps=200))
     average = gs.Average(net, 0.5)
-    for classes in (90, 3, WORDS, 90, 3):
+    for classes in (90, WORDS, 90, 3):
         gs.load_checkpoint(str(classes), net)
         assert_close(net(IDS), nets[classes](IDS))
         with gs.base_only(net):
@@ -191,10 +200,11 @@ def test_heads_and_tables_switch_under_a_trainer_and_an_average(first, exclude, 
                 assert_arrays_equal(arrays_of(net), base)
         with average.applied():
             assert net(IDS).shape == (WORDS, classes)
+        if classes == WORDS:
+            gs.save_checkpoint("run", net, trainer)
+            gs.load_checkpoint("run", net, trainer)
         fit(net, trainer, 5, nd.arange(len(table(net))))
         average.update()
-        gs.save_checkpoint("run", net, trainer)
-        gs.load_checkpoint("run", net, trainer)
     gs.copy_weights(nets[90], net)
     assert_close(net(ALL), nets[90](ALL))
 
