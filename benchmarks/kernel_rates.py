@@ -12,7 +12,7 @@ from common import call, print_table, serve
 from gluon_seeded import kernels
 from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.kernels.generator import NORMAL, UNIFORM, scatter
-from gluon_seeded.ops.window import Window, pixel_table, unfolding
+from gluon_seeded.ops.window import Unfolding, Window, pixel_table, unfolding
 
 from mxnet import nd
 
@@ -31,16 +31,19 @@ def ones(*shape: int) -> np.ndarray:
 
 
 def products(
-    title: str, w: Matrix, x: np.ndarray, y: np.ndarray, taps: int = 0
+    title: str, w: Matrix, x: np.ndarray, y: np.ndarray, plan: Unfolding | None = None
 ) -> dict[str, Kernel]:
+    """Of images, the tiled products get a padded copy, which is not timed."""
     faded, batch = w._replace(base=Seeded.constant(0)), y.size // w.rows
     full, few, slopes = 2 * w.size * batch, 2 * len(w.delta) * batch, np.zeros_like(w.delta)
-    dy, dx = y.copy("K"), np.ndarray(x.shape, "f", x.base.copy(), 0, x.strides)
+    dy, pair, taps = y.copy("K"), (x, x.copy("K")), plan.taps if plan else 0
+    view, d_view = (plan.unfolded(plan.pad(a)) if plan else a for a in pair)
+    x, dx = (plan.features(a) if plan else a for a in pair)
     return {
-        f"{title}: tiled": (full, partial(kernels.matmul, w, x, y)),
+        f"{title}: tiled": (full, partial(kernels.matmul, w, view, y)),
         f"{title}: tiled, transposed": (
             full,
-            partial(kernels.matmul, w, dy, dx, 1, True, taps=taps),
+            partial(kernels.matmul, w, dy, d_view, 1, True, taps=taps),
         ),
         f"{title}: sparse": (few, partial(kernels.matmul, faded, x, y)),
         f"{title}: sparse, transposed": (
@@ -86,9 +89,9 @@ def arithmetic() -> dict[str, Kernel]:
         **products(
             "3x3 on 16 x 64 x 28², 5%",
             matrix(64, 576, 0.05),
-            plan.unfolded(plan.stage(image)),
-            image.swapaxes(0, 1),
-            9,
+            image,
+            image.copy().swapaxes(0, 1),
+            plan,
         ),
         "the same: depthwise": (
             18 * image.size,

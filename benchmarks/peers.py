@@ -141,9 +141,20 @@ def build(work: Work, share: float | None) -> nn.Module:
             )
             net.append(residual(nn.LayerNorm(512), dense(512, 2048), relu, dense(2048, 512)))
         return net
-    if work.net == "resnet":
+    if work.net == "resnet50":
         net.extend([conv(3, 64, 7, 2), relu, nn.MaxPool2d(3, 2, 1)])
-        sizes = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+        sizes = [64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3]
+        for a, b in zip(sizes, sizes[1:]):
+            thin, stride = b // 4, 2 if b == 2 * a else 1
+            body = conv(a, thin, 1, stride), relu, conv(thin, thin, 3), relu, conv(thin, b, 1)
+            net.extend([residual(*body, skip=conv(a, b, 1, stride) if a < b else None), relu])
+    elif work.net in ("resnet", "resnet20"):
+        if work.net == "resnet":
+            net.extend([conv(3, 64, 7, 2), relu, nn.MaxPool2d(3, 2, 1)])
+            sizes = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+        else:
+            net.append(conv(3, 16, 3)[0])  # the model zoo's has no BatchNorm here
+            sizes = [*[16] * 4, *[32] * 3, *[64] * 3]
         for a, b in zip(sizes, sizes[1:]):
             skip = conv(a, b, 1, 2) if a < b else None
             net.extend([residual(conv(a, b, 3, b // a), relu, conv(b, b, 3), skip=skip), relu])

@@ -28,6 +28,8 @@ WORKS = {
     "lstm100": Work("LSTM, 2 x 100, 20%, 35 steps, batch 20", "lstm", 0.2, (35, 20, 100), False),
     "lstm650": Work("the same, 2 x 650, 10%", "lstm", 0.1, (35, 20, 650)),
     "resnet": Work("ResNet-18, 5%, 32x32, batch 32", "resnet", 0.05, (32, 3, 32, 32)),
+    "resnet20": Work("ResNet-20 for CIFAR, 10%, batch 64", "resnet20", 0.1, (64, 3, 32, 32)),
+    "resnet50": Work("ResNet-50, 5%, 224x224, batch 16", "resnet50", 0.05, (16, 3, 224, 224)),
     "convnet": Work("MNIST convnet, 10%, batch 100", "convnet", 0.1, (100, 1, 28, 28), False),
     "mobilenet": Work(
         "MobileNet v2, 10%, 96x96, batch 16", "mobilenet", 0.1, (16, 3, 96, 96), False
@@ -66,8 +68,11 @@ def gluon_net(work: Work) -> Any:
         return nets.chain(*(nets.Attention(512, 8, work.shape[1]) for _ in range(4)))
     if work.net == "lenet":
         return nets.mlp(1)
-    name = {"resnet": "resnet18_v1", "mobilenet": "mobilenetv2_1.0"}[work.net]
-    return gluon.model_zoo.vision.get_model(name, classes=10)
+    vision = gluon.model_zoo.vision
+    if work.net == "resnet20":
+        return vision.ResNetV1(vision.BasicBlockV1, [3] * 3, [16, 16, 32, 64], 10, thumbnail=True)
+    names = {"resnet": "resnet18_v1", "resnet50": "resnet50_v1", "mobilenet": "mobilenetv2_1.0"}
+    return vision.get_model(names[work.net], classes=10)
 
 
 def gluon_step(

@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import kernels
 from ..kernels import TILE, spans
+from ..kernels.patches import Features, as_array, as_operand
 from .matrix import Matrix
 
 
@@ -58,35 +59,36 @@ class Source(ABC):
 class Outer(Source):
     """The gradient `dy @ x.T`, as its two factors. A `borrowed` dy is autograd's memory."""
 
-    def __init__(self, dy: np.ndarray, x: np.ndarray, groups: int = 1, borrowed: bool = False):
+    def __init__(self, dy: np.ndarray, x: Features, groups: int = 1, borrowed: bool = False):
         self._dy, self._x, self._groups, self._borrowed = dy, x, groups, borrowed
 
     def sample(self, w: Matrix, out: np.ndarray) -> None:
         self.sample_each([(w, out)])
 
     def sample_each(self, targets: Sequence[tuple[Matrix, np.ndarray]]) -> None:
-        kernels.sampled(targets, self._dy, self._x, self._groups)
+        kernels.sampled(targets, self._dy, as_operand(self._x), self._groups)
 
     def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
-        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups)
+        kernels.outer(w, self._dy, as_array(self._x), int(rows[0]), tile, self._groups)
 
     def write_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
-        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
+        kernels.outer(w, self._dy, as_array(self._x), int(rows[0]), tile, self._groups, add=False)
 
     def kept(self, w: Matrix, shelf: Shelf) -> Source:
         # Multiply factors now if they are large. The limit is lower for images, since selection
         # would unfold those again for each tile.
-        if sum(map(_held, (self._dy, self._x))) > w.size * (2 if self._x.ndim < 4 else 1 / 3):
+        x = as_array(self._x)
+        if _held(self._dy) + _held(x) > w.size * (2 if x.ndim < 4 else 1 / 3):
             whole = np.empty((w.rows, w.cols), np.float32)
-            kernels.outer(w, self._dy, self._x, 0, whole, self._groups, add=False)
+            kernels.outer(w, self._dy, x, 0, whole, self._groups, add=False)
             return shelf.put(whole)
-        return self._owned()
+        return self._owned(x)
 
     def kept_if_small(self, most: int) -> Source | None:
-        return self._owned() if self._dy.size + self._x.size <= most else None
+        return self._owned(self._x) if self._dy.size + self._x.size <= most else None
 
-    def _owned(self) -> Outer:
-        return Outer(self._dy.copy("K"), self._x, self._groups) if self._borrowed else self
+    def _owned(self, x: Features) -> Outer:
+        return Outer(self._dy.copy("K") if self._borrowed else self._dy, x, self._groups)
 
 
 def _held(view: np.ndarray) -> int:

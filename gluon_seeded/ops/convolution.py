@@ -10,7 +10,8 @@ import numpy as np
 from .. import kernels
 from .._mx import arrays
 from ..core.sources import Outer, Source, Whole
-from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers, saved
+from ..kernels.patches import as_operand
+from ..tape import Call, Gradients, Op, Shape, Sources, Value, saved
 from ..weight.storage import Slice
 from . import device
 from .activation import before_gate, save_gate
@@ -29,12 +30,13 @@ def convolution(
     """Like `nd.Convolution` or `nd.Deconvolution`, with channels first. `space` is the output's."""
     rows, cols, taps = weight.matrix.rows, weight.matrix.cols, math.prod(window.kernel)
     out = shape[0], window.groups * cols // taps if transposed else rows, *space
-    plan = unfolding(window, *((out, shape[2:]) if transposed else (shape, space)))
+    image, grid = (out, shape[2:]) if transposed else (shape, space)
+    plan = unfolding(window, image, grid, kernels.is_sparse(weight.matrix))
     is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
-    is_direct = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
-    kind = _Depthwise if is_direct else _Transposed if transposed else _Convolution
+    by_channel = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
+    kind = _Depthwise if by_channel else _Transposed if transposed else _Convolution
     op = kind(out, [weight] if bias is None else [weight, bias], window, plan, relu)
-    op.batch_last = plan.batch_last and not is_direct
+    op.batch_last = plan.batch_last and not by_channel
     return op
 
 
@@ -50,7 +52,7 @@ class _Convolution(Op):
     def forward(self, call: Call, inputs: Sequence[Value], outputs: Sequence[np.ndarray]) -> None:
         (x,), (y,), (_, *bias) = inputs, outputs, call.matrices
         is_small = x.array.size < saved.LARGE and not call.compresses
-        if is_small and self._pads_input and self._plan.is_padded:
+        if is_small and self._pads_input and self._plan.is_padded and self._plan.geometry is None:
             x = Value.kept(self._plan.pad(x.array))  # to pad it again would cost more than it saves
         self._convolve(call, x.array, y, kernels.vector(bias[0]) if bias else None)
         if call.learns[0]:
@@ -65,7 +67,7 @@ class _Convolution(Op):
         return [d_weight, Whole(np.einsum("ncp->c", by_channel)) if any(call.learns[1:]) else None]
 
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
-        self._gather(call, self._plan.unfolded(self._plan.pad(x)), y, bias, self._relu)
+        self._gather(call, x, y, bias, self._relu)
 
     def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
         plan, dy = self._plan, self._plan.by_channel(dy)
@@ -73,7 +75,7 @@ class _Convolution(Op):
             self._spread(call, dy, dx)
         if not call.learns[0]:
             return None
-        x = plan.unfolded(plan.pad(call.saved.x.load()))
+        x = plan.features(call.saved.x.load())
         return Outer(dy, x, self._window.groups, borrowed=not plan.batch_last)
 
     def _gather(
@@ -84,17 +86,22 @@ class _Convolution(Op):
         bias: np.ndarray | None = None,
         relu: bool = False,
     ) -> None:
-        out, groups = self._plan.by_channel(grid), self._window.groups
-        device.matmul(call.ctx, call.matrices[0], image, out, groups, bias=bias, relu=relu)
+        plan, w, groups = self._plan, call.matrices[0], self._window.groups
+        x = plan.features(image) if self._is_direct(call) else plan.unfolded(plan.pad(image))
+        device.matmul(call.ctx, w, as_operand(x), plan.by_channel(grid), groups, False, bias, relu)
 
     def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
-        room = buffers.empty(plan.padded) if plan.is_padded else image
-        if not plan.is_covered:
-            room[...] = 0
-        device.matmul(call.ctx, w, grid, plan.unfolded(room), groups, True, taps=plan.taps)
-        if plan.is_padded:
-            image[...] = room[plan.inside]
+        if self._is_direct(call):
+            kernels.matmul(w, grid, as_operand(plan.features(image)), groups, True, taps=plan.taps)
+            return
+        with plan.folding(image) as view:
+            device.matmul(call.ctx, w, grid, view, groups, True, taps=plan.taps)
+
+    def _is_direct(self, call: Call) -> bool:
+        """Whether the products need no unfolded view."""
+        w, suits = call.matrices[0], self._plan.geometry is not None and arrays.is_host(call.ctx)
+        return suits and kernels.is_sparse(w) and not kernels.is_paged(w)
 
 
 class _Transposed(_Convolution):
@@ -112,12 +119,14 @@ class _Transposed(_Convolution):
     def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
         plan = self._plan
         # Selection may keep this factor after autograd has freed `dy`.
-        heads = plan.unfolded(plan.pad(dy) if plan.is_padded else dy.copy())
+        heads = plan.pad(dy) if plan.is_padded and plan.geometry is None else dy.copy()
         if dx is not None:
             self._gather(call, heads, dx)
         if not call.learns[0]:
             return None
-        return Outer(plan.by_channel(call.saved.x.load()), heads, self._window.groups)
+        return Outer(
+            plan.by_channel(call.saved.x.load()), plan.features(heads), self._window.groups
+        )
 
 
 class _Depthwise(_Convolution):

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.patches import Features
 from ..tape import Shape, buffers
 
 TABLE = 1 << 20
 """The most entries of a `pixel_table`."""
+_FEWEST_IMAGES, _FEWEST_COLUMNS = 4, 128
+"""Below these, the direct loops' vectors would be mostly empty, or their lists used too seldom."""
 
 
 def planes(shape: Shape, batch_last: bool = False) -> Shape:
@@ -56,6 +61,8 @@ class Unfolding(NamedTuple):
     is_padded: bool
     is_covered: bool
     """Whether each pixel is in the view exactly once."""
+    geometry: np.ndarray | None
+    """That of `kernels.patches.Patches`, if the sparse loops are faster without unfolding."""
 
     def pad(self, image: np.ndarray) -> np.ndarray:
         """This is the image itself if that needs no padding, or has it already."""
@@ -74,15 +81,45 @@ class Unfolding(NamedTuple):
     def by_channel(self, grid: np.ndarray) -> np.ndarray:
         return grid if self.batch_last else grid.swapaxes(0, 1)
 
+    @contextmanager
+    def folding(self, image: np.ndarray) -> Iterator[np.ndarray]:
+        """An unfolded view for a transposed product to fill. Its sums then replace the image."""
+        room = buffers.empty(self.padded) if self.is_padded else image
+        if not self.is_covered:
+            room[...] = 0
+        yield self.unfolded(room)
+        if self.is_padded:
+            image[...] = room[self.inside]
+
+    def features(self, image: np.ndarray) -> Features:
+        """The operand of a sparse loop."""
+        if self.geometry is None:
+            return self.unfolded(self.pad(image))
+        return _Patches(self, image, self.geometry)
+
+
+class _Patches:
+    """See `kernels.patches.Patches`."""
+
+    def __init__(self, plan: Unfolding, image: np.ndarray, geometry: np.ndarray) -> None:
+        self.by_channel, self.geometry = plan.by_channel(image), geometry
+        self.size = math.prod(plan.shape)
+        self.unfolded = lambda: plan.unfolded(plan.pad(image))
+        self.folding = lambda: plan.folding(image)
+
 
 @functools.lru_cache(maxsize=1024)
-def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
+def unfolding(window: Window, image: Shape, grid: Shape, is_sparse: bool = False) -> Unfolding:
     """`image` is a whole shape, with its batch and channels, and `grid` only the places."""
     batch, channels, *space = image
     padded = [n + 2 * p for n, p in zip(space, window.pad)]
     taps = math.prod(window.kernel)
     is_pointwise = taps == 1 and tuple(padded) == grid
-    batch_last = math.prod(grid) < min(16, batch) if is_pointwise else grid[-1] < min(32, batch)
+    is_direct = not is_pointwise and _suits_direct_loops(window, batch, grid)
+    if taps == 1 or (is_direct and is_sparse):  # whole planes are copied, and not their lines
+        batch_last = math.prod(grid) < min(16, batch)
+    else:
+        batch_last = grid[-1] < min(32, batch)
 
     whole = (channels, *padded, batch) if batch_last else (batch, channels, *padded)
     steps = [4 * math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
@@ -100,9 +137,23 @@ def unfolding(window: Window, image: Shape, grid: Shape) -> Unfolding:
     inside = tuple(slice(p, p + n) for p, n in zip(window.pad, space))
     inside = (slice(None),) * (1 if batch_last else 2) + inside
     together = 0 if taps == 1 else taps * inner if window.channels_last else taps
+    geometry = _geometry(window, image[2:], grid, batch_last) if is_direct else None
     return Unfolding(
-        batch_last, whole, inside, shape, strides, together, any(window.pad), is_pointwise
+        batch_last, whole, inside, shape, strides, together, any(window.pad), is_pointwise, geometry
     )
+
+
+def _suits_direct_loops(window: Window, batch: int, grid: Shape) -> bool:
+    """They copy all that a window reaches, so it must not be widely dilated."""
+    reach = math.prod((k - 1) * d + 1 for k, d in zip(window.kernel, window.dilate))
+    is_compact = len(grid) <= 2 and reach <= min(4 * math.prod(window.kernel), 1024)
+    is_compact = is_compact and max(*window.stride, *window.pad, *window.dilate) <= 32
+    return is_compact and batch >= _FEWEST_IMAGES and batch * math.prod(grid) >= _FEWEST_COLUMNS
+
+
+def _geometry(window: Window, space: Shape, grid: Shape, batch_last: bool) -> np.ndarray:
+    *_, down, across = (1, 1, 0, 1, 1, 1), *zip(*window[:4], space, grid)  # a line is one row high
+    return np.array([*down, *across, batch_last, window.channels_last], np.int32)
 
 
 @functools.lru_cache(maxsize=64)

@@ -141,6 +141,8 @@ def test_products_of_inputs_that_are_mostly_zero(loops, rows, cols, batch, kind)
     dtype=st.sampled_from("Iq"),
     layout=LAYOUTS,
 )
+@example(150, 400, 701, 1, 0.15, "I", "batch-major")
+@example(100, 130, 650, 2, 0.15, "q", "images")
 @example(600, 90, 1, 2, 0.15, "q", "plain")
 @example(300, 40_000, 33, 1, 0.0004, "I", "batch-major")
 def test_a_base_of_zero(loops, monkeypatch, height, cols, batch, groups, share, dtype, layout):

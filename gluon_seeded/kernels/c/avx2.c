@@ -13,6 +13,7 @@
 #include "x86.h"
 
 #define LOOPS avx2_loops
+#define SUM_EACH sum_each
 #include "loops.h"
 
 #ifdef __clang__

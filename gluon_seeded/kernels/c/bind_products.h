@@ -1,4 +1,51 @@
 /* Bindings of the products with a weight, and of its gradient. */
+#include "geometry.h"
+
+static int is_sweep(const Sweep *s) {
+    enum { MOST = 1 << 14 }; /* so that the loops' products of these fit in an int */
+    return s->kernel > 0 && s->stride > 0 && s->pad >= 0 && s->dilate > 0 && s->image > 0 && s->grid > 0 &&
+           (s->kernel | s->stride | s->pad | s->dilate) < MOST;
+}
+
+/* Require one axis of channels, and one stride each for images and for pixels. */
+static void require_images(Call *call, const Operand *of, const Geometry *g, int64_t images, int64_t pixels) {
+    const Axes *axes = &of->columns;
+    const int is_regular = axes->count == 1 || (axes->count == 2 && axes->extent[1] == (g->batch_last ? images : pixels));
+    require(call, of->rows.count == 1 && is_regular, "an image's pixels must be evenly spaced");
+}
+
+/* The operand that has a row for each column of the weight. It is opened after its `partner`. It may be a
+ * `Patches`: a `direct` loop reads the image, and any other gets the unfolded view. */
+static void open_features(Call *call, Operand *operand, const Operand *partner, PyObject *array, int direct, int flags) {
+    Job *job = &call->job;
+    const int64_t features = call->failed ? 0 : job->groups * job->w.cols;
+    if (call->failed || PyObject_CheckBuffer(array)) return open_operand(call, operand, array, features, flags);
+    if (!direct) {
+        PyObject *view = PyObject_CallMethod(array, "unfolded", NULL);
+        call->failed = !view;
+        require(call, !flags, "only a sparse product can write to patches");
+        open_operand(call, operand, view, features, flags);
+        Py_XDECREF(view);
+        return;
+    }
+    PyObject *numbers = attribute(call, array, "geometry"), *image = attribute(call, array, "by_channel");
+    int64_t count = sizeof(Geometry) / sizeof(int32_t);
+    const Geometry *g = SHAPED(call, numbers, "i", 0, &count);
+    require(call, !call->failed && is_sweep(&g->down) && is_sweep(&g->across), "the window is out of range");
+    if (!call->failed) {
+        const int64_t taps = g->down.kernel * g->across.kernel, batch = job->batch;
+        const int64_t places = (int64_t)g->down.grid * g->across.grid, pixels = (int64_t)g->down.image * g->across.image;
+        require(call, job->w.cols % taps == 0 && batch % places == 0 && pixels <= INT32_MAX && places <= INT32_MAX,
+                "the window does not fit the arrays");
+        job->batch = batch / places * pixels;
+        open_operand(call, operand, image, features / taps, flags);
+        require_images(call, operand, g, batch / places, pixels);
+        require_images(call, partner, g, batch / places, places);
+        job->batch = batch, job->table = (const int32_t *)g;
+    }
+    Py_XDECREF(numbers);
+    Py_XDECREF(image);
+}
 
 static PyObject *product(PyObject *args, int sparse) {
     PyObject *x, *out, *bias;
@@ -6,8 +53,14 @@ static PyObject *product(PyObject *args, int sparse) {
     int transposed;
     OPEN(0, "OOLpOpL", &x, &out, &groups, &transposed, &bias, &job->relu, &taps);
     int64_t features = open_groups(call, groups), outputs = transposed ? features : job->w.rows;
-    open_operand(call, &job->x, x, transposed ? job->w.rows : features, 0);
-    open_operand(call, &job->y, out, outputs, PyBUF_WRITABLE);
+    if (transposed) {
+        open_operand(call, &job->x, x, job->w.rows, 0);
+        open_features(call, &job->y, &job->x, out, sparse, PyBUF_WRITABLE);
+    } else {
+        open_operand(call, &job->y, out, job->w.rows, PyBUF_WRITABLE);
+        open_features(call, &job->x, &job->y, x, sparse, 0);
+    }
+    require(call, !(transposed && job->table) || (bias == Py_None && !job->relu), "patches take no bias and no ReLU");
     if (bias != Py_None) job->bias = READ(call, bias, &outputs);
     require(call, !sparse || job->w.positions, "a sparse product needs positions");
     require(call, !taps || (transposed && taps > 0 && job->w.cols % taps == 0), "taps must divide the columns");
@@ -18,10 +71,10 @@ static PyObject *product(PyObject *args, int sparse) {
 FUNCTION(matmul) { return product(args, 0); }
 FUNCTION(sparse_matmul) { return product(args, 1); }
 
-static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups) {
-    int64_t features = open_groups(call, groups);
+static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups, int direct) {
+    open_groups(call, groups);
     open_operand(call, &call->job.dy, dy, call->job.w.rows, 0);
-    open_operand(call, &call->job.x, x, features, 0);
+    open_features(call, &call->job.x, &call->job.dy, x, direct, 0);
 }
 
 FUNCTION(sampled) {
@@ -38,7 +91,7 @@ FUNCTION(sampled) {
         require(call, w->positions && w->rows == job->w.rows && w->cols == job->w.cols,
                 "targets need positions, and one shape");
     }
-    open_factors(call, dy, x, groups);
+    open_factors(call, dy, x, groups, 1);
     require(call, start >= 0 && start < stop && stop <= job->w.rows, "the range leaves the matrix");
     if (!call->failed) job->start = groups > 1 ? 0 : start, job->length = groups > 1 ? job->w.rows / groups : stop - start;
     return finish(call, loops->sampled, job->batch > 0);
@@ -49,7 +102,7 @@ FUNCTION(outer) {
     long long start, groups;
     PARSE("OOOLOLp", &matrix, &dy, &x, &start, &out, &groups, &job->add);
     open_entries(call, &job->w, matrix, 0);
-    open_factors(call, dy, x, groups);
+    open_factors(call, dy, x, groups, 0);
     job->start = start, job->out = WRITTEN(call, out, &job->length, &job->w.cols);
     require(call, start >= 0 && start <= job->w.rows - job->length, "the range leaves the matrix");
     if (!call->failed && !job->batch && !job->add) memset(job->out, 0, job->length * job->w.cols * sizeof(float));

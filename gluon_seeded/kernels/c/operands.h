@@ -44,6 +44,12 @@ static void open_strip(Strip *strip, const Operand *of, int64_t column, int64_t 
     }
 }
 
+static inline int64_t columns_of(const Operand *of) {
+    int64_t count = 1;
+    for (int a = 0; a < of->columns.count; a++) count *= of->columns.extent[a];
+    return count;
+}
+
 static inline int has_plain_rows(const Operand *of) { return of->rows.count == 1 && of->rows.stride[0] == 1; }
 static inline int is_batch_major(const Strip *strip) { return strip->stride != 1 && has_plain_rows(strip->of); }
 
@@ -128,19 +134,21 @@ static void unpack(const Strip *strip, int64_t first, int64_t count, const float
     }
 }
 
-/* Give a product's finished rows their bias and activation, and write them out. */
-static void deliver(const Job *job, const Strip *strip, int64_t first, int64_t count, float *sums, int64_t ld) {
-    if (job->bias || job->relu) {
-        const int relu = job->relu;
-        for (int64_t i = 0; i < count; i++) {
-            const vec bias = SPLAT(job->bias ? job->bias[first + i] : 0);
-            for (float *at = sums + i * ld, *end = at + strip->width; at < end; at += 8) {
-                vec value = AT(at) + bias;
-                if (relu) value = rectified(value);
-                AT(at) = value;
-            }
+/* Give a product's finished rows their bias and activation. */
+static inline void activate(const Job *job, int64_t first, int64_t count, float *sums, int64_t ld, int64_t width) {
+    const int relu = job->relu;
+    for (int64_t i = 0; i < count && (job->bias || relu); i++) {
+        const vec bias = SPLAT(job->bias ? job->bias[first + i] : 0);
+        for (float *at = sums + i * ld, *end = at + width; at < end; at += 8) {
+            vec value = AT(at) + bias;
+            if (relu) value = rectified(value);
+            AT(at) = value;
         }
     }
+}
+
+static void deliver(const Job *job, const Strip *strip, int64_t first, int64_t count, float *sums, int64_t ld) {
+    activate(job, first, count, sums, ld, strip->width);
     unpack(strip, first, count, sums, ld, job->taps > 0);
 }
 

@@ -20,6 +20,8 @@ static double sparse_work(const Job *job, int64_t count) {
     return 3.0 * (count + job->w.rows + job->w.cols * job->groups) * (job->batch + 16);
 }
 
+#include "direct.h"
+
 SPECIALIZED int64_t gather_rows(const Matrix *w, int64_t entry, int64_t row, int64_t rows, const float *panel,
                                 float *out, const int vectors) {
     for (uint64_t start = row * w->cols; rows--; start += w->cols, out += BROAD * vectors) {
@@ -74,6 +76,7 @@ TASK(sparse_vector_task) {
 }
 
 static void sparse_matmul(Job *job) {
+    if (is_direct(job, job->groups * job->w.cols, LONG_BATCH)) return direct_product(job, 0);
     const int64_t outputs = job->w.rows / job->groups;
     job->width = sparse_width(job);
     const double work = sparse_work(job, job->w.count);
@@ -133,6 +136,7 @@ TASK(sparse_transposed_task) {
 }
 
 static void sparse_transposed(Job *job) {
+    if (is_direct(job, job->w.rows, LONG_TRANSPOSED)) return direct_product(job, 1);
     job->width = sparse_width(job);
     const int64_t tasks = plan_parts(job, job->w.cols, job->w.cols, 8);
     run(sparse_transposed_task, job, tasks, sparse_work(job, job->w.count),
@@ -192,6 +196,7 @@ TASK(sampled_task) {
 
 /* Within each group it visits `length` rows from `start`. */
 static void sampled(Job *job) {
+    if (is_direct(job, job->groups * job->w.cols, LONG_BATCH)) return direct_sampled(job);
     const int64_t side = MAX(job->length, job->w.cols);
     int64_t count = 0;
     for (int t = 0; t < job->target_count; t++) count += job->targets[t].count;

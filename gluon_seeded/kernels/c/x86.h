@@ -6,6 +6,18 @@ static inline float sum_lanes(__m256 v) {
     return _mm_cvtss_f32(_mm_add_ss(s, _mm_movehdup_ps(s)));
 }
 
+/* Lane i is the sum of the i-th of eight vectors. */
+static inline __m256 sum_each(const float *from) {
+    __m256 r[4];
+    for (int i = 0; i < 4; i++) {
+        const __m256 a = _mm256_loadu_ps(from + 8 * i), b = _mm256_loadu_ps(from + 8 * i + 32);
+        r[i] = _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
+    }
+    const __m256 a = _mm256_unpacklo_ps(r[0], r[1]) + _mm256_unpackhi_ps(r[0], r[1]);
+    const __m256 b = _mm256_unpacklo_ps(r[2], r[3]) + _mm256_unpackhi_ps(r[2], r[3]);
+    return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xEE);
+}
+
 static inline void transpose_8x8(const float *from, int64_t from_ld, float *to, int64_t to_ld) {
     for (int half = 0; half < 8; half += 4) {
         __m256 r[4];

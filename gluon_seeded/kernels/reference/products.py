@@ -2,18 +2,21 @@
 
 An activation is a (features, batch) matrix, given as any strided array: its first axes are the
 features, and its others the batch. With `groups`, the rows of W form that many equal blocks, and
-block g meets features `g * cols` to `(g + 1) * cols` of the input.
+block g meets features `g * cols` to `(g + 1) * cols` of the input. An unfolded image may also
+be given as `Patches`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import numpy as np
 
 from ..interface import TILE, Weight, spans
+from ..patches import Features, as_array
 from .entries import fill
 
 _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these are larger
@@ -39,7 +42,7 @@ def matmul(
 
 
 def sparse_matmul(
-    w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool, *more: Any
+    w: Weight, x: Features, out: Features, groups: int, transposed: bool, *more: Any
 ) -> None:
     """`matmul` for a base of zero"""
 
@@ -54,7 +57,8 @@ def sparse_matmul(
             terms = band[sources[order]] * w.delta[part][order, None]
             product[distinct] += np.add.reduceat(terms, starts)
 
-    in_bands(multiply, w, x, out, groups, transposed, *more)
+    with nullcontext(out) if isinstance(out, np.ndarray) else out.folding() as view:
+        in_bands(multiply, w, as_array(x), view, groups, transposed, *more)
 
 
 def in_bands(
@@ -115,14 +119,14 @@ def _coordinates(w: Weight, positions: np.ndarray, groups: int) -> tuple[np.ndar
 def sampled(
     targets: Sequence[tuple[Weight, np.ndarray]],
     dy: np.ndarray,
-    x: np.ndarray,
+    x: Features,
     groups: int,
     start: int,
     stop: int,
 ) -> None:
     """out += (dy @ x.T).flat[w.positions], for each (w, out). All lie in rows start to stop."""
     w = targets[0][0]
-    for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
+    for left, view, _ in _bands(dy, as_array(x), w.rows, groups * w.cols):
         left, right = map(np.ascontiguousarray, (left[start:stop], view.reshape(-1, left.shape[1])))
         for w, out in targets:
             assert w.positions is not None
@@ -132,12 +136,12 @@ def sampled(
 
 
 def outer(
-    w: Weight, dy: np.ndarray, x: np.ndarray, start: int, out: np.ndarray, groups: int, add: bool
+    w: Weight, dy: np.ndarray, x: Features, start: int, out: np.ndarray, groups: int, add: bool
 ) -> None:
     """out = (dy @ x.T)[start : start + len(out)], or +="""
     if not add:
         out[:] = 0
-    for left, view, _ in _bands(dy, x, w.rows, groups * w.cols):
+    for left, view, _ in _bands(dy, as_array(x), w.rows, groups * w.cols):
         right = view.reshape(-1, left.shape[1])
         for rows, features in tiles(w, start, start + len(out), groups):
             out[rows.start - start : rows.stop - start] += left[rows] @ right[features].T

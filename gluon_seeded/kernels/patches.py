@@ -1,0 +1,45 @@
+"""An operand that stands for the unfolded view of some images."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Protocol, Union, cast
+
+import numpy as np
+
+
+class Patches(Protocol):
+    """Images and a window of two axes. C's sparse loops read or write the images themselves.
+
+    It may be the input of a product or a gradient, or the output of a sparse transposed product.
+    """
+
+    @property
+    def by_channel(self) -> np.ndarray:
+        """The images without padding, with the channels as the first axis."""
+
+    @property
+    def geometry(self) -> np.ndarray:
+        """The numbers of c/geometry.h, in int32."""
+
+    @property
+    def size(self) -> int:
+        """Of the unfolded view."""
+
+    def unfolded(self) -> np.ndarray:
+        """The view, of a padded copy."""
+
+    def folding(self) -> AbstractContextManager[np.ndarray]:
+        """The view, of zeros. What is added to it then replaces the images."""
+
+
+Features = Union[np.ndarray, Patches]
+
+
+def as_array(x: Features) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else x.unfolded()
+
+
+def as_operand(x: Features) -> np.ndarray:
+    """`x` itself, for the functions that only pass it on to the loops."""
+    return cast(np.ndarray, x)
