@@ -43,6 +43,8 @@ class Base(ABC):
     """The value at every position, if they are all the same."""
     native: tuple[Any, ...] | None = None
     """Its kind and arguments in the table of c/bases.h. Without them the kernels get `page`s."""
+    stream: interface.Stream | None = None
+    """A way for the kernels to read its values themselves, which is faster than `page`."""
     transposed: Base | None = None
     """The base of the weight's transpose, if that is the one whose rows are consecutive."""
     rows: int | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..kernels import TILE, spans
+from ..kernels.interface import Stream
 from .base import Base, InMemory, Record
 from .tensors import DIGEST_BYTES, Find, Tensor
 
@@ -20,6 +21,11 @@ class Stored(Base):
         self.tensor, self.seed = tensor, seed
         self.rows = tensor.shape[-1 if is_transposed else 0]
         self.transposed = Stored(tensor, False, seed) if is_transposed else None
+
+    @property
+    def stream(self) -> Stream | None:  # type: ignore[override]
+        kind = InMemory.KINDS.get(self.tensor.dtype)
+        return None if self.transposed or kind is None else Stream(kind, self.tensor.read_with)
 
     def page(self, start: int, count: int) -> InMemory:
         if not self.transposed:

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Callable, NamedTuple
+from typing import IO, Callable, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .. import kernels
 from ..kernels import TILE, spans
 from . import dtypes
 
+Result = TypeVar("Result")
 DIGEST_BYTES = 12
 _TICK = 0.02  # seconds within which two writes may leave the same timestamp
 
@@ -84,11 +85,19 @@ class Tensor:
 
     def read(self, start: int, count: int) -> np.ndarray:
         """So many values from a flat position, in the file's type. Past its end they are zero."""
+        return self._checked(self._raw, start, count)
+
+    def read_with(self, reader: Callable[[int, int], bool]) -> None:
+        """`reader(descriptor, first byte)` says if it could read. It may have to do so again."""
+        if not self._checked(reader, self.file.handle.fileno(), self._offset):
+            raise self._changed()
+
+    def _checked(self, read: Callable[[int, int], Result], *arguments: int) -> Result:
         digest = self.digest
         while True:
-            values = self._raw(start, count)
+            result = read(*arguments)
             if self.file.stamp() == self._stamp:
-                return values
+                return result
             stamp, found = self._hash()
             if found != digest:
                 raise self._changed()

@@ -9,7 +9,7 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Callable
 
 import numpy as np
 
@@ -67,6 +67,9 @@ class _Sparse(Tensor):
 
     def _raw(self, start: int, count: int) -> np.ndarray:
         return self._dense.read(start, count)
+
+    def read_with(self, reader: Callable[[int, int], bool]) -> None:
+        self._dense.read_with(reader)
 
 
 def resolve(base: PathLike) -> Path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
@@ -45,6 +45,14 @@ class Sight(NamedTuple):
     """Booleans of shape (batch or 1, queries or 1, keys). A false one hides a key."""
 
 
+class Stream(NamedTuple):
+    """A base's values, where a file has them in order."""
+
+    kind: int
+    read_with: Callable[[Callable[[int, int], bool]], None]
+    """Calls a function of the file's descriptor and the first byte, which says if it could read."""
+
+
 class Base(Protocol):
     """What the kernels read of a `core.Base`, which documents these."""
 
@@ -54,6 +62,10 @@ class Base(Protocol):
     def native(self) -> tuple[Any, ...] | None: ...
     @property
     def transposed(self) -> Base | None: ...
+    @property
+    def rows(self) -> int | None: ...
+    @property
+    def stream(self) -> Stream | None: ...
     def fill(self, start: int, out: np.ndarray) -> None: ...
     def gather(self, positions: np.ndarray, out: np.ndarray) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -11,6 +12,7 @@ from .interface import TILE, Weight, spans
 
 PAGE = 8 * TILE
 """The most values that are read at once, unless a row has more."""
+_THIN = 8  # examples up to which reading a base takes longer than multiplying by it
 
 
 def _pages(w: Weight, span: slice) -> Iterator[tuple[slice, Weight]]:
@@ -47,6 +49,14 @@ def matmul(
 ) -> None:
     if w.base.transposed:
         w, transposed = w.transposed(), not transposed
+    is_thin = x.ndim == out.ndim == 2 and x.shape[1] <= _THIN and groups == 1 and not transposed
+    if is_thin and w.base.rows == w.rows and (stream := w.base.stream):
+        examples, results = np.ascontiguousarray(x.T), np.empty(out.shape[::-1], np.float32)
+        stream.read_with(functools.partial(loops.streamed, w, stream.kind, examples, results))
+        out.T[...] = results if bias is None else results + bias
+        if relu:
+            np.maximum(out, 0, out=out)
+        return
     if groups > 1 or w.rows * w.cols <= PAGE:
         loops.matmul(w.page(slice(0, w.rows)), x, out, groups, transposed, bias, relu, taps)
         return

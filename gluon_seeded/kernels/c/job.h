@@ -80,6 +80,8 @@ typedef struct {
     float keep, scale, epsilon, low, high, rate, decay, beta1, beta2;
     int64_t span, width; /* rows, columns or entries, and batch columns, in a task; the loop sets them */
     int64_t share;       /* batch columns in a task that sums over several strips */
+    int descriptor;
+    _Atomic int *unread; /* set if that file could not be read */
     int failed;          /* there was no memory for the scratch */
 } Job;
 
@@ -90,7 +92,7 @@ typedef struct {
     DO(batch_norm) DO(normalize) DO(batch_norm_backward) DO(layer_norm) DO(layer_norm_backward) DO(adam) \
     DO(widen) DO(narrow) DO(adam_step) DO(tally) DO(add_gaps) DO(compress) DO(expand) \
     DO(attend) DO(attend_backward) DO(rotate) DO(fold_softmax) DO(gated) DO(gated_backward) \
-    DO(rms_norm) DO(rms_norm_backward) DO(lstm_run) DO(lstm_run_back) DO(spin)
+    DO(rms_norm) DO(rms_norm_backward) DO(streamed) DO(lstm_run) DO(lstm_run_back) DO(spin)
 
 typedef void (*Loop)(Job *);
 #define MEMBER(name) Loop name;

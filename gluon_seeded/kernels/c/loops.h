@@ -25,18 +25,20 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 #include "sparse.h"
 #include "tiled.h"
 
+#include "long.h"
 #include "skipping.h"
 #include "softmax.h"
+#include "streamed.h"
 
 #include "attention.h"
 #include "gating.h"
 
 static void matmul(Job *job) {
-    if (!skipped(job, 0)) tiled(job);
+    if (!skipped(job, 0) && !ran_long(job, 0)) tiled(job);
 }
 
 static void matmul_transposed(Job *job) {
-    if (!skipped(job, 1)) tiled_transposed(job);
+    if (!skipped(job, 1) && !ran_long(job, 1)) tiled_transposed(job);
 }
 
 #define NAME(name) name,

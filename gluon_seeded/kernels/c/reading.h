@@ -31,3 +31,17 @@ FUNCTION(read_file) {
     PyBuffer_Release(&out);
     return PyBool_FromLong(!failed);
 }
+
+FUNCTION(streamed) {
+    PyObject *matrix, *x, *out;
+    long long offset;
+    _Atomic int unread = 0;
+    PARSE("OiOOiL", &matrix, &job->w.base.kind, &x, &out, &job->descriptor, &offset);
+    open_entries(call, &job->w, matrix, 0);
+    require(call, job->w.base.kind >= FLOAT32 && job->w.base.kind < KINDS, "unknown kind of base");
+    job->in = READ(call, x, &job->batch, &job->w.cols), job->out = WRITTEN(call, out, &job->batch, &job->w.rows);
+    job->start = offset, job->unread = &unread;
+    PyObject *none = finish(call, loops->streamed, 1);
+    Py_XDECREF(none);
+    return none ? PyBool_FromLong(!unread) : NULL;
+}

@@ -27,6 +27,7 @@ from .norms import (
 )
 from .products import in_bands, matmul, outer, sampled, sparse_matmul, tiles
 from .recurrent import lstm, lstm_backward, lstm_run, lstm_run_back, sigmoid
+from .streamed import streamed
 from .windows import depthwise, depthwise_backward, max_pool, unpool
 
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "sampled",
     "sigmoid",
     "sparse_matmul",
+    "streamed",
     "take_rows",
     "tally",
     "tiles",
