@@ -7,6 +7,7 @@ from mxnet.gluon import nn as _stock
 from .activation import Activation
 from .attention import Attention, KeyValueCache
 from .buffer import Buffer
+from .chain import chain
 from .convolution import Conv1D, Conv1DTranspose, Conv2D, Conv2DTranspose, Conv3D, Conv3DTranspose
 from .dense import Dense
 from .embedding import Embedding
@@ -41,6 +42,7 @@ __all__ = [
     "RMSNorm",
     "Sequential",
     "VariationalDense",
+    "chain",
     "cross_entropy",
 ]
 __all__ += passed_through(_stock, __all__)

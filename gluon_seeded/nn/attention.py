@@ -13,7 +13,7 @@ from .. import ops, tape
 from .._mx import arrays
 from ..kernels.interface import Sight
 from ..ops import KeyValueCache
-from ..tape import Shape
+from ..tape import Op, Shape
 from .fused import Fused, are_plain, classic
 
 
@@ -89,27 +89,29 @@ class Attention(Fused):
         mask: nd.NDArray | None = None,
         cache: KeyValueCache | None = None,
     ) -> nd.NDArray:
-        if (key is None) != (value is None):
-            raise TypeError(f"{self.name} takes queries, keys and values, or all in one array")
         given = [classic(x) for x in (query, key, value) if x is not None]
-        shape = self._result_shape([x.shape for x in given], mask, cache) if F is nd else ()
-        is_ours = are_plain(*given)
-        if cache is not None and (autograd.is_recording() or not is_ours):
-            raise ValueError(
-                f"{self.name}: a cache is for float32 arrays on the CPU, outside autograd.record()"
-            )
-        if not is_ours:
-            return arrays.flavoured(self._in_stock_operators(F, given, mask))
+        if are_plain(*given):
+            op = self.op([x.shape for x in given], mask, cache)
+            return arrays.flavoured(tape.run([op], *given)[0])
+        if cache is not None:
+            raise ValueError(f"{self.name}: a cache is for float32 arrays on the CPU")
+        return arrays.flavoured(self._in_stock_operators(F, given, mask))
+
+    def op(self, shapes: list[Shape], mask: nd.NDArray | None, cache: KeyValueCache | None) -> Op:
+        if cache is not None and autograd.is_recording():
+            raise ValueError(f"{self.name}: a cache is for use outside autograd.record()")
+        shape = self._result_shape(shapes, mask, cache)
         reach = sys.maxsize // 2 if self.window is None else self.window - 1
         scale = (shape[2] // self.heads) ** -0.5 if self.scale is None else self.scale
         shown = None if mask is None else arrays.read(mask) != 0
         sight = Sight(scale, reach, 0 if self.causal else reach, shown)
-        op = ops.Attention(shape, (self.heads, self.key_heads), sight, self.rotary, cache)
-        return arrays.flavoured(tape.run([op], *given)[0])
+        return ops.Attention(shape, (self.heads, self.key_heads), sight, self.rotary, cache)
 
     def _result_shape(
         self, shapes: list[Shape], mask: nd.NDArray | None, cache: KeyValueCache | None
     ) -> Shape:
+        if len(shapes) not in (1, 3):
+            raise TypeError(f"{self.name} takes queries, keys and values, or all in one array")
         if any(len(shape) != 3 for shape in shapes):
             raise ValueError(f"{self.name} takes arrays of (batch, time, features), not {shapes}")
         (batch, queries, features), keys = shapes[0], shapes[-1][1]

@@ -6,8 +6,9 @@ from typing import Any
 
 from mxnet import gluon, nd
 
-from .._mx import arrays
-from ..tape import accounts
+from .._mx import arrays, layers
+from ..tape import Op, Shape, accounts
+from .dense import Dense
 
 
 class Fused(gluon.HybridBlock):
@@ -30,7 +31,13 @@ class Fused(gluon.HybridBlock):
 
 def are_plain(*given: nd.NDArray) -> bool:
     """Whether an op can take these."""
-    return all(arrays.is_plain(x) and x.size for x in given)
+    return all(arrays.is_plain(x) and all(x.shape) for x in given)
+
+
+def bare_op(block: gluon.Block, shape: Shape) -> Op | None:
+    """The op of a seeded Dense layer without an activation, if nobody would miss its call."""
+    is_bare = type(block) is Dense and block.act is None and not layers.is_watched(block)
+    return block.op(shape, relu=False) if is_bare else None
 
 
 def classic(x: Any) -> Any:

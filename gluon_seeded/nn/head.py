@@ -7,9 +7,8 @@ import numpy as np
 from mxnet import gluon, nd, symbol
 
 from .. import ops, tape
-from .._mx import arrays, layers
-from .dense import Dense
-from .fused import are_plain, classic
+from .._mx import arrays
+from .fused import are_plain, bare_op, classic
 
 
 def cross_entropy(head: gluon.Block, x: nd.NDArray, labels: nd.NDArray) -> nd.NDArray:
@@ -18,13 +17,13 @@ def cross_entropy(head: gluon.Block, x: nd.NDArray, labels: nd.NDArray) -> nd.ND
     A negative label is ignored: its loss is 0. A head that is no seeded Dense layer, or that has an
     activation or a hook, is called as usual, and the result is the same.
 
-    >>> head = Dense(50_000, flatten=False, weight_initializer="zeros", budget=0.01)
+    >>> import gluon_seeded as gs
+    >>> head = gs.nn.Dense(50_000, flatten=False, weight_initializer="zeros", budget=0.01)
     >>> head.initialize()
     >>> cross_entropy(head, nd.ones((1, 2, 16)), nd.array([[7, -1]])).asnumpy().round().tolist()
     [[11.0, 0.0]]
     """
-    is_bare = type(head) is Dense and head.act is None and not layers.is_watched(head)
-    if is_bare and are_plain(x) and (dense := head.op(x.shape, relu=False)):
+    if are_plain(x) and (dense := bare_op(head, x.shape)):
         op = ops.CrossEntropy(_checked(labels, dense.shapes[0]), dense.weights)
         op.layer = head
         return arrays.flavoured(tape.run([op], classic(x), matrix=True)[0])

@@ -66,6 +66,11 @@ class RMSNorm(Fused):
             "gamma", shape=(in_channels,), init=gamma_initializer, allow_deferred_init=True
         )
 
+    def op(self, shape: Shape, ctx: mx.Context, batch_last: bool, bounds: Bounds) -> Op | None:
+        """As LayerNorm's."""
+        vectors = _vectors(self, shape[-1], ctx)
+        return ops.RmsNorm(shape, classic(vectors[0]), self.epsilon) if vectors else None
+
     def _arrays(self, x: nd.NDArray) -> dict[str, nd.NDArray]:
         if parameter.pending(self.gamma):
             parameter.finish(self.gamma, x.shape[-1:])

@@ -5,6 +5,7 @@ They take and return classic NDArrays, and trust their caller to have checked sh
 
 from .activation import Relu
 from .attention import Attention, KeyValueCache
+from .branches import Branches
 from .cells import Elman, Gru, Lstm
 from .convolution import convolution
 from .cross_entropy import CrossEntropy
@@ -15,12 +16,14 @@ from .layout import Reshape, in_series
 from .normalization import BatchNorm, LayerNorm, RmsNorm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
+from .shortcut import with_shortcut
 from .variational import kl_divergence, variance
 from .window import Window
 
 __all__ = [
     "Attention",
     "BatchNorm",
+    "Branches",
     "Cell",
     "CrossEntropy",
     "Dense",
@@ -43,4 +46,5 @@ __all__ = [
     "recurrence",
     "unstack",
     "variance",
+    "with_shortcut",
 ]

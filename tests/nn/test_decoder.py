@@ -129,7 +129,7 @@ def test_a_wrong_label_is_named(kind, labels, cause):
 def test_other_mistakes_are_named():
     with pytest.raises(ValueError, match="one of"):
         gs.nn.GatedActivation("relu")
-    with pytest.raises(ValueError, match="differ in shape"):
+    with pytest.raises(ValueError, match="two of one shape"):
         gs.nn.GatedActivation()(noise(2, 3), noise(3, 2))
     (norm := gs.nn.RMSNorm(in_channels=3)).initialize()
     with pytest.raises(ValueError, match="has 3 channels"):
