@@ -21,7 +21,9 @@ def scores(name: str, side: str, out: str) -> None:
     )
     if side == "ours":
         script = example(name)
-        y = script.load(script.download(MODELS[name]), 0.007)(script.nd.array(x)).asnumpy()
+        net = script.load(script.download(MODELS[name]), 0.007)
+        y = net(script.nd.array(x))
+        y = (net.head(y) if name == "gpt2" else y).asnumpy()
     elif name == "gpt2":
         import torch
         from transformers import GPT2LMHeadModel

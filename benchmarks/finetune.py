@@ -89,12 +89,19 @@ def full(_: str, rate: float, folder: Path, work: Path) -> Learner:
     baseline, net = resident_mb(), gpt2.Gpt2(folder)
     net.load_parameters(str(work / "dense.params"))
     net.hybridize()
-    trainer = gpt2.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": rate})
+    nd, trainer = gpt2.nd, gpt2.gluon.Trainer(net.collect_params(), "adam", {"learning_rate": rate})
 
     def step(window: np.ndarray) -> None:
         trainer.set_learning_rate(rate * taper(trainer.optimizer.num_update + 1))
-        gpt2.train_step(net, trainer, window)
-        gpt2.nd.waitall()
+        with gpt2.autograd.record():
+            scores = net.head(net(nd.array(window[:-1])))
+        # Cross-entropy's gradient, made in place: each array of the vocabulary's size takes 25 MB.
+        slopes = scores.detach()[0]
+        nd.softmax(slopes, out=slopes)
+        slopes[np.arange(len(slopes)), window[1:]] -= 1
+        scores.backward(slopes.reshape(scores.shape))
+        trainer.step(len(window) - 1)
+        nd.waitall()
 
     def judge(test: np.ndarray) -> dict[str, float]:
         size = sum(param.data().size for param in set(net.collect_params().values()))

@@ -43,11 +43,14 @@ def read_text(path: Path | None) -> str:
         paragraphs = "\n\n".join(topics.values()).split("\n\n")
         return "\n".join(dict.fromkeys(" ".join(each.split()) for each in paragraphs))
     try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
+        text = path.expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SystemExit(f"error: cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SystemExit(f"error: {path} is not UTF-8 text") from None
+    if "\0" in text:
+        raise SystemExit(f"error: {path} is not UTF-8 text: it has zero bytes, as UTF-16 does")
+    return text
 
 
 def report(figure: str, value: float, baseline: str, reference: float, *nets: gluon.Block) -> None:
@@ -66,5 +69,16 @@ def download(model: str) -> Path:
         return Path(model)
     from huggingface_hub import snapshot_download
 
-    files = ["model.safetensors", "config.json", "tokenizer.json"]
-    return Path(snapshot_download(model, allow_patterns=files))
+    files = ["model*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+    try:
+        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        raise SystemExit(
+            f"error: {model} is no folder, and cannot be downloaded: {error}"
+        ) from None
+
+
+def draw(scores: np.ndarray) -> int:
+    """One of the 40 likeliest tokens, at a temperature of 0.8."""
+    best = np.argpartition(scores, -min(40, len(scores)))[-40:]
+    return int(best[np.argmax(scores[best] / 0.8 + np.random.gumbel(size=len(best)))])

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import download, read_text
+from common import download, draw, read_text
 from tokenizers import Tokenizer
 from tqdm import trange
 
@@ -22,64 +22,37 @@ from mxnet.ndarray import NDArray
 CONTEXT = 128
 
 
-class Attend(gluon.HybridBlock):
-    """Causal attention within one sequence, from (time, 3 * width) to (time, width)."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads, self.scale = heads, (width / heads) ** -0.5
-
-    def hybrid_forward(self, F: Any, x: NDArray, mask: NDArray) -> NDArray:
-        heads = x.reshape((0, 3 * self.heads, -1)).swapaxes(0, 1)
-        q, k, v = (
-            heads.slice_axis(axis=0, begin=n * self.heads, end=(n + 1) * self.heads)
-            for n in range(3)
-        )
-        scores = F.broadcast_add(F.batch_dot(q * self.scale, k, transpose_b=True), mask)
-        return F.batch_dot(scores.softmax(), v).swapaxes(0, 1).reshape((0, -1))
-
-
-class Gelu(gluon.HybridBlock):
-    """GPT-2's approximation, with its tanh written as a sigmoid."""
-
-    def hybrid_forward(self, F: Any, x: NDArray) -> NDArray:
-        return x * F.Activation(x * (1.5957691 + 0.0713548 * x.square()), "sigmoid")
-
-
-class Layer(gluon.HybridBlock):
+class Layer(gluon.Block):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.ln_1, self.ln_2 = nn.LayerNorm(), nn.LayerNorm()
-        self.attn_c_attn, self.attn_c_proj = nn.Dense(3 * width), nn.Dense(width)
-        self.mlp_c_fc, self.mlp_c_proj = nn.Dense(4 * width), nn.Dense(width)
-        self.attend, self.gelu = Attend(width, heads), Gelu()
+        self.attn_c_attn, self.attn_c_proj, self.mlp_c_fc, self.mlp_c_proj = (
+            nn.Dense(times * width, flatten=False) for times in (3, 1, 4, 1)
+        )
+        self.attend = gs.nn.Attention(heads, causal=True)
+        self.gelu = gs.nn.GatedActivation("gelu_tanh")
 
-    def hybrid_forward(self, F: Any, x: NDArray, mask: NDArray) -> NDArray:
-        x = x + self.attn_c_proj(self.attend(self.attn_c_attn(self.ln_1(x)), mask))
-        return x + self.mlp_c_proj(self.gelu(self.mlp_c_fc(self.ln_2(x))))
+    def forward(self, x: NDArray) -> NDArray:
+        x = gs.nn.chain(
+            x, self.ln_1, self.attn_c_attn, self.attend, self.attn_c_proj, residual=True
+        )
+        return gs.nn.chain(x, self.ln_2, self.mlp_c_fc, self.gelu, self.mlp_c_proj, residual=True)
 
 
 class Gpt2(gluon.Block):
-    """From one sequence of ids to the next token's scores, as (1, time, words)."""
+    """From one sequence of ids to the inputs of `head`, as (1, time, width)."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         config = json.loads((folder / "config.json").read_bytes())
         width, words = config["n_embd"], config["vocab_size"]
         self.wte, self.wpe = nn.Embedding(words, width), nn.Embedding(config["n_positions"], width)
-        self.h, self.ln_f = nn.HybridSequential(), nn.LayerNorm()
+        self.h, self.ln_f = nn.Sequential(), nn.LayerNorm()
         self.h.add(*(Layer(width, config["n_head"]) for _ in range(config["n_layer"])))
-        self.head = nn.Dense(
-            words, use_bias=False, flatten=False, in_units=width, params=self.wte.params
-        )
+        self.head = nn.Dense(words, None, False, False, in_units=width, params=self.wte.params)
 
-    def forward(self, ids: NDArray, first: int = 0) -> NDArray:
-        """Scores are computed from place `first` on."""
-        mask = nd.array(np.triu(np.full((1, len(ids), len(ids)), -1e9), 1))
-        x = self.wte(ids) + self.wpe(nd.arange(len(ids)))
-        for layer in self.h:
-            x = layer(x, mask)
-        return self.head(self.ln_f(x[first:] if first else x).expand_dims(0))
+    def forward(self, ids: NDArray) -> NDArray:
+        return self.ln_f(self.h((self.wte(ids) + self.wpe(nd.arange(len(ids)))).expand_dims(0)))
 
 
 def published_name(name: str) -> str:
@@ -90,13 +63,11 @@ def published_name(name: str) -> str:
 def load(folder: Path, budget: float) -> Gpt2:
     net = Gpt2(folder)
     # On held-out text, the budget did most in the matrices that read the residual stream.
-    net.collect_params().setattr("grad_req", "null")
-    for layer in net.h:
-        layer.attn_c_attn.weight.grad_req = layer.mlp_c_fc.weight.grad_req = "write"
+    targets = ["attn_c_attn.weight", "mlp_c_fc.weight"]
     # GPT-2 stores its layers' matrices as (inputs, outputs).
-    gs.convert(net, budget, base=folder, rename=published_name, transposed=net.h)
-    net.hybridize()
-    return net
+    return gs.convert(
+        net, budget, base=folder, rename=published_name, transposed=net.h, targets=targets
+    )
 
 
 def trainer_for(net: Gpt2, rate: float, steps: int, **more: Any) -> gs.Trainer:
@@ -105,29 +76,24 @@ def trainer_for(net: Gpt2, rate: float, steps: int, **more: Any) -> gs.Trainer:
     return gs.Trainer(net.collect_params(), "adam", {"learning_rate": rate}, **settings)
 
 
+def losses(net: Gpt2, window: np.ndarray) -> NDArray:
+    return gs.nn.cross_entropy(net.head, net(nd.array(window[:-1])), nd.array(window[None, 1:]))
+
+
 def train_step(net: Gpt2, trainer: gluon.Trainer, window: np.ndarray) -> None:
     with autograd.record():
-        scores = net(nd.array(window[:-1]))
-    # Cross-entropy's gradient, made in place: each array of the vocabulary's size takes 25 MB.
-    slopes = scores.detach()[0]
-    nd.softmax(slopes, out=slopes)
-    slopes[np.arange(len(slopes)), window[1:]] -= 1
-    scores.backward(slopes.reshape(scores.shape))
-    trainer.step(len(window) - 1)
+        loss = losses(net, window)
+    loss.backward()
+    trainer.step(loss.size)
 
 
 def mean_loss(net: Gpt2, windows: np.ndarray) -> float:
-    losses = (
-        -net(nd.array(w[:-1]))[0].log_softmax().pick(nd.array(w[1:])).asnumpy() for w in windows
-    )
-    return float(np.mean(list(losses)))
+    return float(np.mean([losses(net, window).asnumpy() for window in windows]))
 
 
 def sample(net: Gpt2, ids: list[int], count: int) -> list[int]:
     for _ in range(count):
-        scores = net(nd.array(ids[-CONTEXT:]), min(len(ids), CONTEXT) - 1)[0, 0].asnumpy()
-        best = np.argsort(scores)[-40:]
-        ids = [*ids, int(best[np.argmax(scores[best] / 0.8 + np.random.gumbel(size=len(best)))])]
+        ids = [*ids, draw(net.head(net(nd.array(ids[-CONTEXT:]))[0, -1]).asnumpy())]
     return ids
 
 

@@ -23,18 +23,11 @@ class CausalAttention(gluon.HybridBlock):
         super().__init__()
         with self.name_scope():
             self.qkv = self.params.get("qkv", shape=(WIDTH, 3 * WIDTH))
-            future = np.triu(np.full((1, CONTEXT, CONTEXT), -1e9), k=1)
-            self.mask = self.params.get_constant("mask", future)
+            self.attend = gs.nn.Attention(HEADS, causal=True)
             self.output = nn.Dense(WIDTH, in_units=WIDTH, flatten=False)
 
-    def hybrid_forward(self, F: Any, x: NDArray, qkv: NDArray, mask: NDArray) -> NDArray:
-        # Heads join the batch axis, so that one batch_dot serves them all.
-        heads = F.dot(x, qkv).reshape((0, 0, HEADS, -1)).transpose((0, 2, 1, 3))
-        q, k, v = F.split(heads.reshape((-3, 0, 0)), 3, axis=2)
-        scores = F.batch_dot(q / math.sqrt(WIDTH / HEADS), k, transpose_b=True)
-        mixed = F.batch_dot(F.softmax(F.broadcast_add(scores, mask)), v)
-        mixed = mixed.reshape((-4, -1, HEADS, 0, 0)).transpose((0, 2, 1, 3))
-        return self.output(mixed.reshape((0, 0, -3)))
+    def hybrid_forward(self, F: Any, x: NDArray, qkv: NDArray) -> NDArray:
+        return self.output(self.attend(F.dot(x, qkv)))
 
 
 class Layer(gluon.HybridBlock):
@@ -61,11 +54,13 @@ class Transformer(gluon.HybridBlock):
             self.embedding = nn.Embedding(characters, WIDTH)
             self.positions = self.params.get("positions", shape=(1, CONTEXT, WIDTH))
             self.body = nn.HybridSequential()
-            self.body.add(*(Layer() for _ in range(LAYERS)))
-            self.body.add(nn.LayerNorm(), nn.Dense(characters, in_units=WIDTH, flatten=False))
+            self.body.add(*(Layer() for _ in range(LAYERS)), nn.LayerNorm())
+            self.head = nn.Dense(characters, in_units=WIDTH, flatten=False)
 
-    def hybrid_forward(self, F: Any, ids: NDArray, positions: NDArray) -> NDArray:
-        return self.body(F.broadcast_add(self.embedding(ids), positions))
+    def hybrid_forward(self, F: Any, ids: NDArray, labels: NDArray, positions: NDArray) -> NDArray:
+        """Each sequence's mean loss."""
+        x = self.body(F.broadcast_add(self.embedding(ids), positions))
+        return gs.nn.cross_entropy(self.head, x, labels).mean(axis=1)
 
 
 def encode(text: str) -> np.ndarray:
@@ -105,17 +100,14 @@ def main() -> None:
     else:
         trainer = gluon.Trainer(params, "adam", options)
 
-    cross_entropy = gluon.loss.SoftmaxCrossEntropyLoss()
     for _ in trange(args.steps, desc="text"):
-        inputs, successors = sample(train)
         with autograd.record():
-            loss = cross_entropy(net(inputs), successors)
+            loss = net(*sample(train))
         loss.backward()
         trainer.step(BATCH)
         nd.waitall()  # or the bar would count steps that MXNet has only queued
 
-    held_out = (sample(test) for _ in range(20))
-    nats = np.mean([cross_entropy(net(x), y).mean().asscalar() for x, y in held_out])
+    nats = np.mean([net(*sample(test)).asnumpy() for _ in range(20)])
     counts = np.bincount(train, minlength=characters) + 1
     unigram = -np.log2(counts[test] / counts.sum()).mean()
     report("held-out bits per character", nats / math.log(2), "frequencies alone", unigram, net)
