@@ -3,7 +3,7 @@
  * written where they lie. */
 
 enum {
-    LONG_BATCH = 256,    /* the fewest examples that repay transposing the weight */
+    LONG_FEWEST = 256,   /* the fewest examples that repay transposing the weight */
     LONG_EXAMPLES = 172 * MR, /* in a task */
     LONG_OUTPUTS = 96,
     LONG_LD = LONG_OUTPUTS + 16,
@@ -68,7 +68,7 @@ static int has_plain_examples(const Operand *of) { return has_plain_rows(of) && 
 static int ran_long(Job *job, int transposed) {
     const int64_t outputs = transposed ? job->w.cols : job->w.rows;
     const int fits = job->groups == 1 && !job->taps && has_plain_examples(&job->x) && has_plain_examples(&job->y);
-    if (!fits || job->batch < LONG_BATCH || outputs < 2 * NR) return 0;
+    if (!fits || job->batch < LONG_FEWEST || outputs < 2 * NR) return 0;
     job->width = CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, LONG_EXAMPLES)), MR) * MR;
     run(transposed ? long_transposed_task : long_task, job, plan_parts(job, outputs, LONG_OUTPUTS, NR), tiled_work(job),
         LONG_DEPTH * (LONG_LD + 8));
