@@ -43,7 +43,7 @@ class PlainLayer(Twin):
         return False
 
     def repays_a_node(self, shape: Shape) -> bool:
-        return math.prod(shape) >= saved.LARGE // 4
+        return saved.is_notable(math.prod(shape))
 
     @accounts.owns_its_ops
     def forward(self, x: Any, *args: Any) -> Any:

@@ -15,6 +15,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -24,6 +25,7 @@ SMALLEST = 1 << 15
 """Fewer values than this come from malloc."""
 _SLACK = 1 << 25  # bytes of free pages that are cheaper to keep than to fault in at every step
 _REGION = 1 << 28  # bytes that are mapped at once; a page is resident only once it has been used
+_UNIT = 1 << 21  # bytes of a huge page, which would be split if less were given back
 
 
 class _Region:
@@ -33,26 +35,38 @@ class _Region:
             self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.free = [(0, size)]
         """The start and the end of each free stretch, in order."""
-
-    @property
-    def is_idle(self) -> bool:
-        return self.free == [(0, len(self.memory))]
+        self.lent = 0
+        """The bytes that are in use."""
+        self.touched: set[int] = set()
+        """The units that may be resident."""
 
     def take(self, size: int) -> int | None:
         """The start of the lowest free stretch that is so long. Low pages are resident already."""
         for number, (start, end) in enumerate(self.free):
             if end - start >= size:
-                self.free[number : number + 1] = [(start + size, end)] * (end - start > size)
+                if end - start > size:
+                    self.free[number] = start + size, end
+                else:
+                    del self.free[number]
+                self.lent += size
+                self.touched.update(range(start // _UNIT, (start + size - 1) // _UNIT + 1))
                 return start
         return None
 
     def put(self, start: int, end: int) -> None:
+        self.lent -= end - start
         first = last = bisect.bisect(self.free, (start, end))
         if first and self.free[first - 1][1] == start:
             first, start = first - 1, self.free[first - 1][0]
         if last < len(self.free) and self.free[last][0] == end:
             last, end = last + 1, self.free[last][1]
         self.free[first:last] = [(start, end)]
+
+    def spare_units(self) -> Iterator[int]:
+        """Those that are touched but free, from the top down."""
+        for start, end in reversed(self.free):
+            units = range(end // _UNIT - 1, (start - 1) // _UNIT, -1)
+            yield from (unit for unit in units if unit in self.touched)
 
 
 _regions: list[_Region] = []
@@ -80,17 +94,17 @@ def empty(shape: tuple[int, ...]) -> np.ndarray:
     with _lock:
         collect()
         region, start = _take(size)
-        whole = np.frombuffer(region.memory, np.float32, count, start + shift)
-        reference = weakref.ref(whole, _returned.append)
+        array = np.ndarray(shape, np.float32, region.memory, start + shift)
+        reference = weakref.ref(array, _returned.append)
         _lent[id(reference)] = reference, region, start, start + size
-    return whole.reshape(shape)
+    return array
 
 
 def _take(size: int) -> tuple[_Region, int]:
     for region in _regions:
         if (start := region.take(size)) is not None:
             return region, start
-    _regions[:] = [region for region in _regions if not region.is_idle]
+    _regions[:] = [region for region in _regions if region.lent]
     _regions.append(_Region(max(size, _REGION)))
     return _take(size)
 
@@ -103,8 +117,9 @@ def collect() -> None:
         while _returned:
             _, region, start, end = _lent.pop(id(_returned.popleft()))
             region.put(start, end)
-        spare = next((r for r in _regions if r.is_idle and len(r.memory) == _REGION), None)
-        _regions[:] = [region for region in _regions if region is spare or not region.is_idle]
+        if len(_regions) > 1 or len(_regions[0].memory) > _REGION:
+            spare = next((r for r in _regions if not r.lent and len(r.memory) == _REGION), None)
+            _regions[:] = [region for region in _regions if region is spare or region.lent]
 
 
 def release() -> None:
@@ -112,23 +127,38 @@ def release() -> None:
     with _lock:
         collect()
         for region in _regions:
+            region.touched.difference_update(list(region.spare_units()))
             for start, end in region.free:
                 region.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
-def make_room(size: int, is_frugal: bool = True) -> None:
-    """Before work that may take so many bytes: give pages back, if keeping them could set a peak.
+def _release_some(size: int) -> None:
+    with _lock:
+        spare = ((region, unit) for region in reversed(_regions) for unit in region.spare_units())
+        for region, unit in itertools.islice(spare, -(-size // _UNIT)):
+            region.memory.madvise(mmap.MADV_DONTNEED, unit * _UNIT, _UNIT)
+            region.touched.remove(unit)
 
-    Freed pages, ours and malloc's, make the next step faster. But neither can use the other's.
-    Unless `is_frugal`, the peak may rise as far as all of `size` would have needed, so that steps
-    which are alike give nothing back.
+
+def make_room(outside: int, inside: int = 0, is_frugal: bool = True) -> None:
+    """Give pages back, if keeping them could set a peak in the work that comes next.
+
+    That takes so many bytes from `inside` the pool, and so many from `outside`. Freed pages, ours
+    and malloc's, make the next step faster, but neither can use the other's. Unless `is_frugal`,
+    the peak may rise a little further, so that steps which are alike give nothing back.
     """
     global _ceiling
-    if is_frugal:
-        for give_back in (release, memory.release_freed):
-            if 0 < memory.peak() < memory.resident() + size:
-                give_back()
-    elif memory.resident() + size > _ceiling:
-        release()
-        memory.release_freed()
-        _ceiling = max(_ceiling, memory.resident() + size + _SLACK)
+    collect()
+    spare = sum(len(region.touched) * _UNIT - region.lent for region in _regions)
+    need = outside + max(0, inside - spare)
+    limit = need and (memory.peak() if is_frugal else _ceiling)
+    # The pool's top goes first: that is exact, and cheap.
+    if not need or (excess := memory.resident() + need - limit) <= 0:
+        return
+    _release_some(min(excess, max(0, spare - inside)))
+    for give_back in (memory.release_freed, release):
+        if memory.resident() + need <= limit:
+            return
+        give_back()
+    if not is_frugal:
+        _ceiling = max(_ceiling, memory.resident() + outside + inside + _SLACK)

@@ -18,8 +18,7 @@ from . import accounts, buffers, compression, inputs, layouts, saved
 from .op import Call, Gradients, Op, Shape
 from .saved import Kept, Saved, Value
 
-_HUGE = 1 << 18  # values in an array whose memory is worth some time
-_TEMPORARIES = 4  # arrays that an op may take, or the stock sum and ReLU beside a node
+_TEMPORARIES = 3  # arrays that an op may take from the pool, or stock operators beside a node
 
 
 def run(
@@ -42,7 +41,8 @@ def run(
     node = _Node(shapes, is_frugal=compresses or accounts.is_holding_back())
     firsts = [value.saved for value in values] if is_recorded else []
     for op, own, layer in zip(ops, uses, layers):
-        node.make_room(op.shapes[0], *(value.array.shape for value in values))
+        taken = op.shapes if op is ops[-1] else []
+        node.make_room([op.shapes[0], *(value.array.shape for value in values)], taken)
         vectors = [saved.copied(vector, vector.shape) for vector in op.vectors]
         matrices, learns = [use.matrix() for use in own], [use.learns for use in own]
         call = Call(ctx, matrices, vectors, learns, is_recorded, layer)
@@ -51,20 +51,20 @@ def run(
         else:
             outputs = (buffers.empty(_in_memory(op)),)
         remade = op.forward(call, values, outputs)
-        remade = remade if outputs[0].size >= saved.LARGE // 4 else None
+        remade = remade if saved.is_notable(outputs[0].size) else None
         values = [Value(outputs[0], remade or Kept(outputs[0]))]
         node.steps.append(_Step(op, call, own))
     results = [arrays.moved(result, ctx) for result in results]
     if is_recorded:
         results = node.record(given, results, matrix)
-        if outputs[0].size >= _HUGE:
+        if outputs[0].size >= saved.LARGE:
             bulking.avoid_in_next_pass()
         node.remember(results, outputs, remade)
         for x, first in zip(given, firsts):
             inputs.share_snapshot(x, first)
     del values, firsts
     buffers.collect()
-    node.make_room(op.shapes[0])
+    node.make_room([], _TEMPORARIES * [op.shapes[0]])
     return results
 
 
@@ -82,10 +82,12 @@ class _Node:
         self._input_shapes, self._is_frugal = input_shapes, is_frugal
         self._origin: inputs.Origin | None = None
 
-    def make_room(self, *shapes: Shape) -> None:
-        count = max(map(math.prod, shapes), default=0)
-        if count >= (_HUGE if self._is_frugal else 4 * _HUGE):
-            buffers.make_room(_TEMPORARIES * 4 * count, self._is_frugal)
+    def make_room(self, operands: Sequence[Shape], outside: Sequence[Shape]) -> None:
+        """Before an op on such arrays, while MXNet fills those `outside` the pool."""
+        largest = max(map(math.prod, [*operands, *outside]), default=0)
+        if largest >= saved.LARGE * (1 if self._is_frugal else 4):
+            inside = _TEMPORARIES * max(map(math.prod, operands), default=0)
+            buffers.make_room(4 * sum(map(math.prod, outside)), 4 * inside, self._is_frugal)
 
     def record(
         self, given: Sequence[nd.NDArray], results: list[nd.NDArray], matrix: bool
@@ -122,7 +124,7 @@ class _Node:
         for number in reversed(range(len(self.steps))):
             op, call, uses = self.steps[number]
             before = self.steps[number - 1].op.shapes if number else self._input_shapes
-            self.make_room(op.shapes[0], *before)
+            self.make_room([op.shapes[0], *before], [] if number else before)
             start = end - len(op.vectors) - sum(len(use.shapes) for use in uses)
             rest = iter(gradients[start:end])
             targets = [list(itertools.islice(rest, len(use.shapes))) for use in uses]
@@ -144,7 +146,7 @@ class _Node:
         if is_final:
             self.steps, self._origin = [], None
         del heads, dxs
-        self.make_room(*self._input_shapes)
+        self.make_room([], _TEMPORARIES * self._input_shapes)
 
 
 def _hand_over(uses: list[Use], sources: Sequence, targets: list[list]) -> None:

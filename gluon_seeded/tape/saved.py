@@ -16,6 +16,11 @@ LARGE = 1 << 18
 """Fewer values than this are simply copied and kept: sharing them costs more than it saves."""
 
 
+def is_notable(size: int) -> bool:
+    """Whether so many values are worth remaking, or a node that spares saving them."""
+    return size >= LARGE // 4
+
+
 class Saved(ABC):
     """A float32 array that backward can ask for."""
 
