@@ -109,7 +109,8 @@ class _Recurrence(Op):
         ctx, ended, gates, olds = call.ctx, self._ended, saved.gates.load(), list(zip(*states))
         d_outputs = np.array(heads[0][self._order].swapaxes(1, 2), order="C")
         carried = [np.array(head[0].T, order="C") for head in heads[1:]]
-        d_gates = _empty(*gates.shape)
+        d_gates = gates if call.is_final else _empty(*gates.shape)
+        d_step = _empty(*gates.shape[1:])
         d_fed = _empty(*gates.shape) if isinstance(self._cell, Gru) else d_gates
 
         unfeed, *unproject = (_product(ctx, w, len(gates), True) for w in (h2h, *h2r))
@@ -124,7 +125,8 @@ class _Recurrence(Op):
                 unproject[0](due[0], inner := np.empty_like(saved.hidden[t]), None)
                 due[0] = inner
             note = saved.notes[t] if saved.notes else gates[t]
-            fed, direct = self._cell.backward(gates[t], note, olds[t], due, d_gates[t])
+            fed, direct = self._cell.backward(gates[t], note, olds[t], due, d_step)
+            d_gates[t] = d_step
             if d_fed is not d_gates:
                 d_fed[t] = fed
             earlier: list[Any] = [_empty(*carried[0].shape), *direct[1:]]

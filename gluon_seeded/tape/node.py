@@ -130,7 +130,7 @@ class _Node:
             targets = [list(itertools.islice(rest, len(use.shapes))) for use in uses]
             call.matrices = [use.matrix() for use in uses]
             call.learns = [any(array is not None for array in own) for own in targets]
-            call.slopes, call.after_pass = list(rest), self._after_pass
+            call.slopes, call.is_final, call.after_pass = list(rest), is_final, self._after_pass
             dxs: Gradients = gradients[:start]
             if number:
                 dxs = [

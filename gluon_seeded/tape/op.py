@@ -29,6 +29,8 @@ class Call:
 
     slopes: Gradients
     """In backward: the gradients of `vectors`, for the op to fill."""
+    is_final: bool
+    """In backward: whether it will not run again, and so may overwrite what it alone saved."""
     after_pass: Callable[[Callable[[], None]], None]
     """In backward: leaves a job until the pass has ended, if that is one of training."""
 
