@@ -38,7 +38,8 @@ NETS = [
     "resnet50_v2",
     "own_resnet50",
 ]
-SWITCHED = ["resnet50_v1", "resnet50_v2", "own_resnet50", "transformer"]
+TRANSFORMERS = ["transformer", "gs_transformer"]
+SWITCHED = ["resnet50_v1", "resnet50_v2", "own_resnet50", *TRANSFORMERS]
 SWITCHES = {
     "recomputed": "`recompute` on each block",
     "compressed": "8 bits",
@@ -64,9 +65,21 @@ class Bottleneck(nn.HybridBlock):
         return self.relu(self.bn3(self.conv3(y)) + self.shortcut(x))
 
 
-def build(name: str) -> gluon.Block:
-    if name == "transformer":
-        return nets.chain(*(nets.Attention(512, 8, 512) for _ in range(4)))
+class AttentionWithoutScores(nets.Attention):
+    """The same layer, with this package's operator in the place of MXNet's."""
+
+    def __init__(self, size: int, heads: int, context: int) -> None:
+        super().__init__(size, heads, context)
+        self.attention = gs.nn.Attention(heads, causal=True)
+
+    def attend(self, F: Any, qkv: Any) -> Any:
+        return self.attention(qkv)
+
+
+def build(name: str, is_stock: bool) -> gluon.Block:
+    if name in TRANSFORMERS:
+        layer = nets.Attention if is_stock or name == "transformer" else AttentionWithoutScores
+        return nets.chain(*(layer(512, 8, 512) for _ in range(4)))
     if name != "own_resnet50":
         return gluon.model_zoo.vision.get_model(name)
     net = nn.HybridSequential()
@@ -86,10 +99,11 @@ def recompute_residual_blocks(block: gluon.Block) -> None:
 
 def measure(name: str, side: str) -> Iterator[list[float]]:
     """The seconds of one step after another, each with the peak megabytes so far."""
-    baseline, net, size = resident_mb(), build(name), 299 if name == "inceptionv3" else 224
-    shape = (8, 512, 512) if name == "transformer" else (BATCH, 3, size, size)
+    baseline, net = resident_mb(), build(name, side == "stock")
+    size = 299 if name == "inceptionv3" else 224
+    shape = (8, 512, 512) if name in TRANSFORMERS else (BATCH, 3, size, size)
     x = nd.array(np.random.default_rng(0).standard_normal(shape, np.float32))
-    labels = nd.ones(shape[: 2 if name == "transformer" else 1])
+    labels = nd.ones(shape[: 2 if name in TRANSFORMERS else 1])
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
     if side != "stock":
         gs.convert(net, BUDGET, sample=x[:1])
@@ -134,7 +148,7 @@ def compare(name: str, steps: int) -> tuple[list[str], list[list[str]]]:
 if __name__ == "__main__":
     serve(measure)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[*NETS, "transformer"])
+    parser.add_argument("--only", nargs="+", default=[*NETS, *TRANSFORMERS])
     parser.add_argument("--steps", type=int, default=5)
     args, exact, switched = parser.parse_args(), [], []
     for name in args.only:

@@ -73,21 +73,17 @@ class Attention(nn.HybridBlock):
         self.feed = chain(nn.Dense(4 * size, "relu", flatten=False), nn.Dense(size, flatten=False))
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
-        heads = (
-            self.qkv(self.first(x))
-            .reshape((0, 0, self.heads, -1))
-            .swapaxes(1, 2)
-            .reshape((-3, 0, 0))
-        )
+        x = x + self.mix(self.attend(F, self.qkv(self.first(x))))
+        return x + self.feed(self.second(x))
+
+    def attend(self, F: Any, qkv: Any) -> Any:
+        heads = qkv.reshape((0, 0, self.heads, -1)).swapaxes(1, 2).reshape((-3, 0, 0))
         q, k, v = heads.split(3, axis=2)
         time = F.arange(self.context)
         future = F.broadcast_greater(time.reshape((1, 1, -1)), time.reshape((1, -1, 1)))
         scores = F.batch_dot(q, k, transpose_b=True) / (self.size / self.heads) ** 0.5
         mixed = F.batch_dot(F.broadcast_sub(scores, 1e9 * future).softmax(), v)
-        x = x + self.mix(
-            mixed.reshape((-4, -1, self.heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3))
-        )
-        return x + self.feed(self.second(x))
+        return mixed.reshape((-4, -1, self.heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3))
 
 
 def transformer(width: float) -> nn.HybridSequential:
