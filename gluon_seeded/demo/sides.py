@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
 import resource
-from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
@@ -14,6 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 
 from .. import Recipe, Trainer, convert, summary
+from .._mx import memory
 from .data import Split
 from .training import accuracy, batches, fit, mlp
 
@@ -53,7 +52,5 @@ def run(
 
 
 def _peak_megabytes() -> float:
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, getrusage would start from the parent's peak
-        return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # On Linux, getrusage would start from the parent's peak. On macOS it counts bytes.
+    return (memory.peak() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) / 2**20

@@ -119,7 +119,8 @@ class Run:
         if self._own_arrays() != self._state:
             return False
         buffers.make_room(sys.maxsize)  # both runs' arrays will exist at once
-        second = self.again(trees.map_arrays(given, lambda array: array), is_trial=True)
+        own = trees.map_arrays(given, lambda array: array)  # it may change the user's containers
+        second = self.again(own, is_trial=True)
         is_alike = are_alike(*(fingerprints(trees.arrays_in(tree)) for tree in (results, second)))
         del second
         graph.collect()
