@@ -17,7 +17,7 @@ from ..core.interrupts import uninterrupted
 from ..core.tensors import Copied, Find
 from ..files import CheckpointError, atomic, bases, container, record
 from ..files.errors import nearest, require
-from ..training import Trainer, fine_tunes, saving, state_of
+from ..training import Trainer, saving, state_of
 from ..weight import SeededWeight, added_rows
 from ..weight.deferred import Deferred
 from ..weight.settings import warn_of_other_budget
@@ -62,7 +62,6 @@ def save_checkpoint(
     }
     content: dict[str, Any] = {"net": {name: items[param] for name, param in named.items()}}
     if trainer is not None:
-        fine_tunes.forget_other_sizes(state_of(trainer))
         content["trainer"] = saving.describe(state_of(trainer), stored)
     if (header := on_base.header()) is not None:
         content["base"] = header

@@ -12,10 +12,6 @@ from ..core import Matrix
 from ..files import bases
 from ..files.errors import a_few
 from ..weight import SeededWeight, initializers
-from . import optimizers
-from .nominees import Nominated
-from .seen_rows import SeenRows
-from .slots import SeededSlot
 from .state import State
 
 
@@ -35,8 +31,7 @@ def pretrained(state: State, incoming: Mapping[Parameter, Any]) -> list[str]:
 
 
 def check_fade(state: State) -> None:
-    """The trainer calls this when it is made, and at the first step after any load."""
-    forget_other_sizes(state)
+    """Refuse to fade trained values. The trainer asks when it is made, and after any load."""
     if not (state.adaptation and state.adaptation.recipe.fade):
         return
     held, names = _matrices(state, {}), pretrained(state, {})
@@ -57,20 +52,6 @@ def check_fade(state: State) -> None:
             "fade=True has nothing to fade: no seed gives the initializer's values, so every "
             "matrix is on a base. Leave it out, or use an initializer such as Xavier."
         )
-
-
-def forget_other_sizes(state: State) -> None:
-    """Drop what the trainer holds for rows that a fine-tune of another size has taken away."""
-    for slot in (slot for slot in state.slots if slot.is_ready):
-        if isinstance(slot, SeededSlot):
-            held, w = state.candidates.get(slot.index), slot.param.slice.matrix
-            is_lost = isinstance(held, Nominated) and not held.positions.is_sound(w.size)
-            if is_lost or (isinstance(held, SeenRows) and (held.rows >= w.rows).any()):
-                del state.candidates[slot.index]
-        elif leaves := optimizers.leaves(state.ordinary.get(slot.index)):
-            old, new = getattr(leaves[0], "shape", ()), slot.data()[0].shape
-            if len(old) == len(new) and old != new and old[1:] == new[1:]:
-                del state.ordinary[slot.index]
 
 
 def _matrices(state: State, incoming: Mapping[Parameter, Any]) -> dict[SeededWeight, Matrix]:

@@ -31,6 +31,7 @@ def pack(state: State) -> Fields:
     # A pickle can hold any object, so the optimizer, the rule and the states of ordinary
     # Parameters go in whole, also where a file could not hold them.
     stored = container.Arrays()
+    state.forget_other_sizes()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         saved = saving.describe(replace(state, ordinary={}), stored)

@@ -31,6 +31,7 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
     parameter.refuse_if_showing((slot.param for slot in state.slots), "save a trainer")
     graph.settle()
     state.follow()
+    state.forget_other_sizes()
     optimizer = state.optimizer
     items = []
     for slot in saved_slots(state):

@@ -19,6 +19,7 @@ from .adapting import Adaptation
 from .candidates import Candidates
 from .entries import Entries, History
 from .nominees import Nominated
+from .seen_rows import SeenRows
 from .slots import SeededSlot, Slot
 
 
@@ -72,6 +73,19 @@ class State:
                 entries.follow()
             else:
                 del self.tables[weight]
+
+    def forget_other_sizes(self) -> None:
+        """Drop what the trainer holds for rows that a fine-tune of another size has taken away."""
+        for slot in (slot for slot in self.slots if slot.is_ready):
+            if isinstance(slot, SeededSlot):
+                held, w = self.candidates.get(slot.index), slot.param.slice.matrix
+                is_lost = isinstance(held, Nominated) and not held.positions.is_sound(w.size)
+                if is_lost or (isinstance(held, SeenRows) and (held.rows >= w.rows).any()):
+                    del self.candidates[slot.index]
+            elif leaves := optimizers.leaves(self.ordinary.get(slot.index)):
+                old, new = getattr(leaves[0], "shape", ()), slot.data()[0].shape
+                if len(old) == len(new) and old != new and old[1:] == new[1:]:
+                    del self.ordinary[slot.index]
 
     def add_tables(self, histories: Mapping[SeededWeight, History]) -> None:
         """For the weights that have none, and learn or have a history."""

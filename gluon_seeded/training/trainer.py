@@ -180,6 +180,7 @@ class Trainer(TrainerBase):
         _close_pools(state)
         if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
             _check_placement(state.slots)
+            state.forget_other_sizes()
             fine_tunes.check_fade(state)
             if self._cluster is not None:
                 self._cluster.require_same(state.steps, [slot.param for slot in state.seeded])

@@ -12,6 +12,7 @@ from mxnet import autograd, nd
 from .. import kernels
 from .._mx import statistics
 from .._mx import trainer as private
+from ..files.errors import a_few
 from . import new_rows, optimizers
 from .calls import Calls
 from .entries import learning
@@ -49,7 +50,7 @@ def apply_gradients(state: State, due: list[Slot], cluster: Cluster | None) -> N
     if spoiled := [slot.name for slot in due if not slot.has_finite_gradient()]:
         statistics.undo(state.statistics)
         raise FloatingPointError(
-            f"A NaN or infinite gradient reached {', '.join(spoiled)}. Nothing was updated."
+            f"A NaN or infinite gradient reached {a_few(spoiled, 5)}. Nothing was updated."
         )
     statistics.keep(state.statistics)
     members = [tables[slot.param] for slot in due if isinstance(slot, SeededSlot)]

@@ -201,6 +201,9 @@ def test_heads_and_tables_switch_under_a_trainer_and_an_average(first, exclude, 
         with average.applied():
             assert net(IDS).shape == (WORDS, classes)
         if classes == WORDS:
+            pickle.loads(pickle.dumps(trainer))
+            trainer.save_states("states")
+            trainer.load_states("states")
             gs.save_checkpoint("run", net, trainer)
             gs.load_checkpoint("run", net, trainer)
         fit(net, trainer, 5, nd.arange(len(table(net))))
