@@ -105,3 +105,27 @@ def test_backward_frees_each_stock_array_at_once_and_leaves_bulks_on():
         assert peak_mb() - base < 150, peak_mb() - base
         assert bulking._fields().backward_bulk_size == 15
     """)
+
+
+@pytest.mark.parametrize("kind", [gluon.rnn.RNN, gluon.rnn.GRU, gluon.rnn.LSTM])
+def test_a_retained_recurrence_keeps_its_gates_for_a_second_backward(kind):
+    net, stock = chain_twins(lambda: [kind(5, input_size=4)], x := noise(2, 3, 4))
+
+    def after_a_retained_pass(net, x):
+        (y := net(x)).backward(retain_graph=True)
+        return y
+
+    assert_twins(net, stock, x, call=after_a_retained_pass)
+
+
+def test_the_pool_gives_back_only_what_would_set_a_peak():
+    run_script("""
+        from gluon_seeded._mx import memory
+        from gluon_seeded.tape import buffers
+        buffers.empty((50 << 18,))[:] = 1
+        before = memory.resident() >> 20
+        buffers.make_room(outside=0, inside=40 << 20)
+        assert (memory.resident() >> 20) > before - 2
+        buffers.make_room(outside=memory.peak() - memory.resident() + (20 << 20))
+        assert 18 < before - (memory.resident() >> 20) < 30, before - (memory.resident() >> 20)
+    """)
