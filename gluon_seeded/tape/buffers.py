@@ -94,7 +94,7 @@ def empty(shape: tuple[int, ...]) -> np.ndarray:
     with _lock:
         collect()
         region, start = _take(size)
-        array = np.ndarray(shape, np.float32, region.memory, start + shift)
+        array: np.ndarray = np.ndarray(shape, np.float32, region.memory, start + shift)
         reference = weakref.ref(array, _returned.append)
         _lent[id(reference)] = reference, region, start, start + size
     return array
