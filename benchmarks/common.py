@@ -114,5 +114,25 @@ def load_mnist(folder: Path, validate: bool) -> tuple[Any, Any]:
         train, test = (
             Split(*(a[part] for a in train)) for part in (slice(-10_000), slice(-10_000, None))
         )
+    return _standardized(train, test)
+
+
+def load_cifar(folder: Path) -> tuple[Any, Any]:
+    """Standardized sets from train/ and test/, which have a folder of images for each class."""
+    import numpy as np
+
+    from gluon_seeded.demo.data import Split
+
+    from mxnet.gluon.data.vision import ImageFolderDataset
+
+    def load(name: str) -> Split:
+        pairs = [(x.asnumpy(), y) for x, y in ImageFolderDataset(str(folder / name))]
+        images, labels = map(np.array, zip(*pairs))
+        return Split(images.transpose(0, 3, 1, 2).astype(np.float32, "C"), labels)
+
+    return _standardized(load("train"), load("test"))
+
+
+def _standardized(train: Any, test: Any) -> tuple[Any, Any]:
     mean, deviation = train.images.mean(), train.images.std()
-    return tuple(Split((split.images - mean) / deviation, split.labels) for split in (train, test))
+    return tuple(part._replace(images=(part.images - mean) / deviation) for part in (train, test))

@@ -30,6 +30,16 @@ def mlp(width: float) -> nn.HybridSequential:
     return chain(nn.Dense(first, "relu"), nn.Dense(max(second, 20), "relu"), nn.Dense(10))
 
 
+def wide_mlp(width: float) -> nn.HybridSequential:
+    return chain(*(nn.Dense(units, "relu") for units in _scaled(width, 2048, 2048)), nn.Dense(10))
+
+
+def resnet18(width: float) -> nn.HybridBlock:
+    """The model zoo's ResNet-18 v1, for ten classes."""
+    zoo = gluon.model_zoo.vision
+    return zoo.ResNetV1(zoo.BasicBlockV1, [2] * 4, _scaled(width, 64, 64, 128, 256, 512), 10)
+
+
 def lenet5(width: float) -> nn.HybridSequential:
     """Caffe's LeNet-5."""
     first, second, third = _scaled(width, 20, 50, 500)
