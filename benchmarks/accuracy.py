@@ -6,6 +6,7 @@ Settings were chosen on the last 10,000 training images, which --validate uses a
 from __future__ import annotations
 
 import argparse
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +45,7 @@ def sgd(rate: float, smoothing: float, input_dropout: float, wd: float) -> Setti
 
 
 DENSE = {"mlp": sgd(0.05, 0.1, 0.2, 1e-4), "lenet5": sgd(0.02, 0.1, 0.2, 5e-4)}
-SIDES = "seeded", "narrower", "pruned"
+SIDES = "seeded", "narrower", "pruned", "dense"
 ROWS = {
     ("mlp", 13_300): (
         Settings("adam", 0.003, 0.05, 0.25, headroom=4, delta_decay=0.09),
@@ -130,21 +131,24 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="has mnist/")
     parser.add_argument("--only", nargs="+", choices=EPOCHS, default=list(EPOCHS))
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--validate", action="store_true")
     args, rows = parser.parse_args(), []
 
-    def three(*job: Any) -> dict[str, list[float]]:
-        runs = call_all([(*job, seed, args.data, args.validate) for seed in range(3)], CORES)
+    @functools.cache  # the rows of one net share its dense runs
+    def three(name: str, *job: Any) -> dict[str, list[float]]:
+        jobs = [(name, *job, EPOCHS[name], seed, args.data, args.validate) for seed in range(3)]
+        runs = call_all(jobs, CORES)
         return {key: [found[key] for found in runs] for key in runs[0]}
 
-    dense = {name: three(name, 0, "dense", DENSE[name], EPOCHS[name]) for name in args.only}
     for (name, values), settings in ROWS.items():
         if name not in args.only:
             continue
-        ours, *rivals = (three(name, values, *pair, EPOCHS[name]) for pair in zip(SIDES, settings))
-        errors = [mean_and_spread(side["error"]) for side in (ours, *rivals, dense[name])]
-        rows.append([TITLES[name], f"{values:,}", f"{ours['peak'][0]:,}", *errors])
-        if "bytes" in ours:
-            size, error = max(ours["bytes"]), mean_and_spread(ours["shipped"])
+        own = dict(zip(SIDES, (*settings, DENSE[name])))
+        found = [three(name, values * (side != "dense"), side, own[side]) for side in args.sides]
+        errors, first = [mean_and_spread(side["error"]) for side in found], found[0]
+        rows.append([TITLES[name], f"{values:,}", f"{first['peak'][0]:,}", *errors])
+        if "bytes" in first:
+            size, error = max(first["bytes"]), mean_and_spread(first["shipped"])
             print(f"{values:,} values as a file: at most {size:,} bytes, with {error}% error")
-    print_table(["Net", "Values", "Peak values", "Seeded", "Narrower", "Pruned", "Dense"], rows)
+    print_table(["Net", "Values", "Peak values", *map(str.title, args.sides)], rows)
