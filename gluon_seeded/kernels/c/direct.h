@@ -7,9 +7,7 @@
 #include "planes.h"
 #include "terms.h"
 
-/* The most vectors of a tile. A gradient's fill the registers. A product's are fewer, so that more channels
- * fit in a chunk. */
-enum { TILE_VECTORS = 14, PRODUCT_VECTORS = 10 };
+enum { PRODUCT_VECTORS = 10 }; /* of a tile; with more, too few channels would fit in a chunk */
 enum {
     CHUNK_FLOATS = 6600,    /* most of L1 */
     BLOCK_FLOATS = 100000,  /* most of L2: for all the source's planes or all the output's, whichever is less */
@@ -20,16 +18,6 @@ enum {
     LONG_TRANSPOSED = 256,  /* the same, where the other loop would add to memory for each entry */
     SUMS_FLOATS = 262144,   /* of a gradient's shares */
 };
-
-#define FOR_TILE(vectors, call)                                                              \
-    switch (vectors) {                                                                       \
-        case 1: call(1); break; case 2: call(2); break; case 3: call(3); break;              \
-        case 4: call(4); break; case 5: call(5); break; case 6: call(6); break;              \
-        case 7: call(7); break; case 8: call(8); break; case 9: call(9); break;              \
-        case 10: call(10); break; case 11: call(11); break; case 12: call(12); break;        \
-        case 13: call(13); break; default: call(14);                                         \
-    }
-#define EACH_VECTOR UNROLLED for (int v = 0; v < vectors; v++)
 
 /* One call. For a gradient, the "output" is dy, and is read. */
 typedef struct {
@@ -55,47 +43,22 @@ SPECIALIZED void add_terms(const Term *terms, const uint32_t *starts, int64_t ou
         broad sums[TILE_VECTORS];
         if (is_first) EACH_VECTOR sums[v] = (broad){0};
         else EACH_VECTOR sums[v] = BROAD_AT(out + BROAD * v);
-        for (const Term *end = terms + *++starts; term < end; term++) {
-            const float *from = source + term->offset;
-            __asm__("" : "+r"(from)); /* an indexed address would cost each load more */
-            const broad value = BROAD_SPLAT(term->value);
-            EACH_VECTOR sums[v] = BROAD_FMA(value, BROAD_AT(from + BROAD * v), sums[v]);
-        }
+        for (const Term *end = terms + *++starts; term < end; term++)
+            add_scaled(sums, term->value, source + term->offset, vectors);
         EACH_VECTOR BROAD_AT(out + BROAD * v) = sums[v];
     }
 }
 
-/* sums[i] += the sum of the lanes of vectors[i] */
-static __attribute__((noinline)) void add_lanes(const broad *vectors, int count, float *sums) {
-    int i = 0;
-#ifdef SUM_EACH
-    for (; i + 8 <= count; i += 8) AT(sums + i) += SUM_EACH((const float *)(vectors + i));
-#endif
-    for (; i < count; i++) sums[i] += BROAD_SUM(vectors[i]);
-}
-
-/* To sum a vector's lanes takes as long as a term does, so that is left for many at once. */
 SPECIALIZED void sample_terms(const Term *terms, const uint32_t *starts, int64_t outputs, const float *source,
                               const float *dy, int64_t plane, float *sums, const int vectors) {
-    enum { WAITING = 64 };
     broad waiting[WAITING] __attribute__((aligned(64)));
-    const int chains = vectors < 4 ? 1 : vectors < 9 || vectors > 13 ? 2 : 3;
-    const uint32_t first = *starts;
-    uint32_t i = first, done = first;
+    uint32_t i = *starts, done = i;
     while (outputs) {
         for (; outputs; outputs--, starts++, dy += plane) {
             broad heads[TILE_VECTORS];
             EACH_VECTOR heads[v] = BROAD_AT(dy + BROAD * v);
-            for (const uint32_t end = MIN(starts[1], done + WAITING); i < end; i++) {
-                const float *from = source + terms[i].offset;
-                broad chain[3];
-                EACH_VECTOR {
-                    if (v < chains) chain[v] = heads[v] * BROAD_AT(from + BROAD * v);
-                    else chain[v % chains] = BROAD_FMA(heads[v], BROAD_AT(from + BROAD * v), chain[v % chains]);
-                }
-                for (int c = chains - 1; c > 0; c--) chain[c - 1] += chain[c];
-                waiting[i - done] = chain[0];
-            }
+            for (const uint32_t end = MIN(starts[1], done + WAITING); i < end; i++)
+                multiply_lanes(heads, source + terms[i].offset, &waiting[i - done], vectors);
             if (i < starts[1]) break;
         }
         add_lanes(waiting, i - done, sums + done);
@@ -115,8 +78,8 @@ static void visit_tiles(const Direct *d, const Block *block, int64_t chunk, int6
             float *to = output + row * d->output.across.slots * d->lanes + BROAD * left;
 #define ADD(vectors) add_terms(d->terms.terms, starts, count, from, to, d->output.plane, !chunk, vectors)
 #define SAMPLE(vectors) sample_terms(d->terms.terms, starts, count, from, to, d->output.plane, sums, vectors)
-            if (sums) FOR_TILE(vectors, SAMPLE)
-            else FOR_TILE(vectors, ADD)
+            if (sums) FOR_VECTORS(vectors, TILE_VECTORS, SAMPLE)
+            else FOR_VECTORS(vectors, PRODUCT_VECTORS, ADD)
 #undef ADD
 #undef SAMPLE
         }
@@ -214,9 +177,6 @@ static Planes planes_of(const Geometry *g, const Operand *of, int64_t channels, 
     p.pixel_step = pixels > 1 ? cursor_at(&of->columns, g->batch_last ? images : 1).offset : 1;
     return p;
 }
-
-/* `length` in the fewest equal steps of at most `longest`. */
-static int64_t even_part(int64_t length, int64_t longest) { return CEIL_DIV(length, CEIL_DIV(length, MAX(1, longest))); }
 
 static void size_planes(const Direct *d, Planes *p) {
     p->down.slots += d->rows, p->across.slots += d->columns;

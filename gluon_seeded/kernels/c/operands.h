@@ -3,6 +3,8 @@
 
 enum { WIDTH = 128 }; /* the most columns of a panel */
 
+static inline int64_t whole_vectors(int64_t width) { return CEIL_DIV(width, MAX(8, BROAD)) * MAX(8, BROAD); }
+
 typedef struct {
     int64_t index[MAX_AXES], offset;
 } Cursor;
@@ -87,7 +89,7 @@ static inline void fetch_ahead(const Strip *strip, const Cursor *row) {
 static void pack(const Strip *strip, int64_t first, int64_t count, float *panel, int64_t ld) {
     const Operand *of = strip->of;
     const int64_t stride = strip->stride;
-    for (int64_t j = strip->width / 8 * 8; j < MIN(ld, CEIL_DIV(strip->width, BROAD) * BROAD); j += 8)
+    for (int64_t j = strip->width / 8 * 8; j < MIN(ld, whole_vectors(strip->width)); j += 8)
         for (int64_t i = 0; i < count; i++) AT(panel + i * ld + j) = (vec){0};
     if (is_batch_major(strip)) {
         for (int r = 0; r < strip->runs; panel += strip->length[r++])

@@ -1,36 +1,31 @@
 /* Products that touch only the tracked positions, in O(count) arithmetic. A row of a panel is one to
  * eight broad vectors, which stay in registers. Each loop is compiled for every such count. */
 
-enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
+#include "registers.h"
 
-#define FOR_VECTORS(count, call)                                                             \
-    switch (count) {                                                                         \
-        case 1: call(1); break; case 2: call(2); break; case 3: call(3); break;              \
-        case 4: call(4); break; case 5: call(5); break; case 6: call(6); break;              \
-        case 7: call(7); break; default: call(8);                                            \
-    }
+#include "direct.h"
+
+enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
 
 /* The columns of a panel that has a row for each of the matrix's columns. It should stay in L2. */
 static int64_t sparse_width(const Job *job) {
-    const int64_t widest = job->w.cols > 1200 ? 32 : 64;
-    return CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, widest)), BROAD) * BROAD;
+    const int64_t widest = MIN(8 * BROAD, job->w.cols > 1200 ? 32 : 64);
+    return whole_vectors(even_part(job->batch, widest));
 }
-
-static double sparse_work(const Job *job, int64_t count) {
-    return 3.0 * (count + job->w.rows + job->w.cols * job->groups) * (job->batch + 16);
-}
-
-#include "direct.h"
 
 SPECIALIZED int64_t gather_rows(const Matrix *w, int64_t entry, int64_t row, int64_t rows, const float *panel,
                                 float *out, const int vectors) {
     for (uint64_t start = row * w->cols; rows--; start += w->cols, out += BROAD * vectors) {
-        broad sums[8] = {{0}};
-        EACH_ENTRY(w, entry, start, w->cols) {
-            const broad s = BROAD_SPLAT(w->delta[entry]);
-            for (int v = 0; v < vectors; v++) sums[v] = BROAD_FMA(s, BROAD_AT(panel + BROAD * (place * vectors + v)), sums[v]);
+        broad sums[8] = {{0}}, others[8] = {{0}};
+        /* A few sums would each wait for their last addition, so two sets take the entries in pairs. */
+        for (; vectors <= 4 && entry + 1 < w->count; entry += 2) {
+            const uint64_t first = position_of(w, entry) - start, second = position_of(w, entry + 1) - start;
+            if (MAX(first, second) >= (uint64_t)w->cols) break;
+            add_scaled(sums, w->delta[entry], panel + BROAD * vectors * first, vectors);
+            add_scaled(others, w->delta[entry + 1], panel + BROAD * vectors * second, vectors);
         }
-        for (int v = 0; v < vectors; v++) BROAD_AT(out + BROAD * v) = sums[v];
+        EACH_ENTRY(w, entry, start, w->cols) add_scaled(sums, w->delta[entry], panel + BROAD * vectors * place, vectors);
+        EACH_VECTOR BROAD_AT(out + BROAD * v) = sums[v] + others[v];
     }
     return entry;
 }
@@ -40,7 +35,7 @@ TASK(sparse_matmul_task) {
     const int64_t group_rows = w->rows / job->groups;
     const Part part = part_of(job, index, group_rows);
     const int64_t first = part.group * group_rows + part.first, end = first + part.count;
-    const int64_t width = part.end - part.column, ld = CEIL_DIV(width, BROAD) * BROAD;
+    const int64_t width = part.end - part.column, ld = whole_vectors(width);
     float *sums = scratch, *panel = sums + BLOCK_ROWS * ld;
     Strip strip;
     open_strip(&strip, &job->x, part.column, width);
@@ -49,7 +44,7 @@ TASK(sparse_matmul_task) {
     for (int64_t row = first, entry = seek(w, 0, first * w->cols); row < end; row += BLOCK_ROWS) {
         const int64_t rows = MIN(BLOCK_ROWS, end - row);
 #define CALL(vectors) entry = gather_rows(w, entry, row, rows, panel, sums, vectors)
-        FOR_VECTORS(ld / BROAD, CALL)
+        FOR_VECTORS(ld / BROAD, 8, CALL)
 #undef CALL
         deliver(job, &strip, row, rows, sums, ld);
     }
@@ -105,6 +100,7 @@ SPECIALIZED int64_t scatter_rows(const Matrix *w, const Window at, const float *
         EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
             const broad s = BROAD_SPLAT(w->delta[entry]);
             float *to = sums + BROAD * place * vectors;
+            __asm__("" : "+r"(to));
             for (int v = 0; v < vectors; v++) BROAD_AT(to + BROAD * v) = BROAD_FMA(s, head[v], BROAD_AT(to + BROAD * v));
         }
     }
@@ -119,7 +115,7 @@ TASK(sparse_transposed_task) {
     int64_t *firsts = (int64_t *)(sums + part.count * job->width);
     Strip strip;
     for (int64_t column = part.column; column < part.end; column += job->width) {
-        const int64_t width = MIN(job->width, part.end - column), ld = CEIL_DIV(width, BROAD) * BROAD;
+        const int64_t width = MIN(job->width, part.end - column), ld = whole_vectors(width);
         open_strip(&strip, &job->x, column, width);
         memset(sums, 0, part.count * ld * sizeof(float));
         for (int64_t i = 0, entry = 0; i < group_rows; i += BLOCK_ROWS) {
@@ -127,7 +123,7 @@ TASK(sparse_transposed_task) {
                                column > part.column};
             pack(&strip, at.row, at.rows, panel, ld);
 #define CALL(vectors) entry = scatter_rows(w, at, panel, sums, vectors)
-            FOR_VECTORS(ld / BROAD, CALL)
+            FOR_VECTORS(ld / BROAD, 8, CALL)
 #undef CALL
         }
         open_strip(&strip, &job->y, column, width);
@@ -145,16 +141,18 @@ static void sparse_transposed(Job *job) {
 
 SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *left, const float *right, float *out,
                                 const int vectors) {
+    broad waiting[WAITING] __attribute__((aligned(64)));
     int64_t entry = at.entry;
     for (int64_t i = 0; i < at.rows; i++, left += BROAD * vectors) {
-        broad head[8];
-        for (int v = 0; v < vectors; v++) head[v] = BROAD_AT(left + BROAD * v);
         entry = first_entry(w, &at, i, entry);
-        EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
-            const float *from = right + BROAD * place * vectors;
-            broad sum = head[0] * BROAD_AT(from);
-            for (int v = 1; v < vectors; v++) sum = BROAD_FMA(head[v], BROAD_AT(from + BROAD * v), sum);
-            out[entry] += BROAD_SUM(sum);
+        for (int64_t first = entry - WAITING; entry == first + WAITING;) {
+            Matrix some = *w;
+            broad heads[8];
+            first = entry, some.count = MIN(w->count, first + WAITING);
+            EACH_VECTOR heads[v] = BROAD_AT(left + BROAD * v);
+            EACH_ENTRY(&some, entry, (at.row + i) * w->cols + at.col, at.cols)
+                multiply_lanes(heads, right + BROAD * vectors * place, &waiting[entry - first], vectors);
+            add_lanes(waiting, entry - first, out + first);
         }
     }
     return entry;
@@ -175,7 +173,7 @@ TASK(sampled_task) {
     int64_t *firsts = (int64_t *)(right + cols * job->width);
     Strip strip;
     for (int64_t column = 0; column < job->batch; column += job->width) {
-        const int64_t width = MIN(job->width, job->batch - column), ld = CEIL_DIV(width, BROAD) * BROAD;
+        const int64_t width = MIN(job->width, job->batch - column), ld = whole_vectors(width);
         int64_t entries[MAX_TARGETS] = {0};
         open_strip(&strip, &job->x, column, width);
         pack(&strip, group * w->cols + col, cols, right, ld);
@@ -187,7 +185,7 @@ TASK(sampled_task) {
                 const Window at = {top + i, MIN(BLOCK_ROWS, rows - i), col, cols, firsts + t * rows + i, entries[t],
                                    column > 0};
 #define CALL(vectors) entries[t] = sample_rows(&target, at, left, right, job->samples[t], vectors)
-                FOR_VECTORS(ld / BROAD, CALL)
+                FOR_VECTORS(ld / BROAD, 8, CALL)
 #undef CALL
             }
         }
