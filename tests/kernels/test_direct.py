@@ -88,6 +88,7 @@ PLAIN = Window((3, 3), (1, 1), (1, 1), (1, 1), 1, False)
 def test_convolutions(loops, window, batch, channels, space, share, is_sparse):
     grid, (inner, height) = window.grid_of(space), channels
     assume(min(grid) > 0)
+    assume(windows.unfolding.__wrapped__(window, (batch, 1, *space), grid).geometry is not None)
     x, dy = noise(batch, inner * window.groups, *space), noise(batch, height * window.groups, *grid)
     shape, bias = (dy.shape[1], inner * np.prod(window.kernel).item()), noise(dy.shape[1])
     w, other = weight(*shape, share), weight(*shape, 0.02, "q")

@@ -14,6 +14,7 @@
 
 #define LOOPS avx512_loops
 #define BROAD 16
+#define REGISTERS 32
 #define BROAD_FMA _mm512_fmadd_ps
 #define BROAD_SUM _mm512_reduce_add_ps
 #include "loops.h"

@@ -1,4 +1,4 @@
-/* Register-level pieces of the matrix products, written on 8-float vectors. */
+/* Register-level pieces of the matrix products, and the vector types of all loops. */
 #include <stdint.h>
 #include <string.h>
 
@@ -11,7 +11,7 @@ typedef int32_t lanes __attribute__((vector_size(32)));
 #define SPECIALIZED static inline __attribute__((always_inline)) /* compiled anew for each constant argument */
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-/* A broad vector is the widest that the CPU has. Only the loops that are faster with it use it. */
+/* A `vec` is eight floats. A `broad` vector is one register: 4, 8 or 16 floats. Loops that hold sums use it. */
 #ifndef BROAD
 #define BROAD 8
 #define BROAD_FMA FMA
@@ -20,12 +20,31 @@ typedef int32_t lanes __attribute__((vector_size(32)));
 typedef float broad __attribute__((vector_size(4 * BROAD), aligned(4), may_alias));
 #define BROAD_AT(pointer) (*(broad *)(pointer))
 #define BROAD_SPLAT(s) ((s) - (broad){0})
-#define UNROLLED _Pragma("GCC unroll 16")
+#ifndef REGISTERS
+#define REGISTERS 16
+#endif
+
+/* A `slim` vector is as much of a `vec` as fits in a register. */
+#if BROAD < 8
+#define SLIM BROAD
+#define SLIM_FMA BROAD_FMA
+#define SLIM_SUM BROAD_SUM
+#else
+#define SLIM 8
+#define SLIM_FMA FMA
+#define SLIM_SUM SUM
+#endif
+typedef float slim __attribute__((vector_size(4 * SLIM), aligned(4), may_alias));
+typedef int32_t slim_lanes __attribute__((vector_size(4 * SLIM)));
+#define SLIM_AT(pointer) (*(slim *)(pointer))
+#define SLIM_SPLAT(s) ((s) - (slim){0})
+
+#define UNROLLED _Pragma("GCC unroll 24")
 
 enum { MR = 6, NR = 16 }; /* the block of a product that fits in 12 registers */
 
 /* A macro, since a function would pass vectors differently on each CPU. A NaN stays, as in MXNet. */
-#define rectified(v) ((vec)((lanes)(v) & ~((v) <= 0)))
+#define rectified(v) ((slim)((slim_lanes)(v) & ~((v) <= 0)))
 
 /* condition ? yes : no, with bit masks. A branch would keep the loop from being vectorized. */
 static inline float either(int condition, float yes, float no) {
@@ -39,17 +58,13 @@ static inline float either(int condition, float yes, float no) {
 static inline float unless(int condition, float value) { return either(condition, 0, value); }
 
 static inline float dot(const float *a, const float *b, int64_t n) {
-    vec s0 = {0}, s1 = {0}, s2 = {0}, s3 = {0};
+    slim s[4] = {{0}};
     int64_t i = 0;
-    for (; i + 32 <= n; i += 32) {
-        s0 = FMA(AT(a + i), AT(b + i), s0);
-        s1 = FMA(AT(a + i + 8), AT(b + i + 8), s1);
-        s2 = FMA(AT(a + i + 16), AT(b + i + 16), s2);
-        s3 = FMA(AT(a + i + 24), AT(b + i + 24), s3);
-    }
-    for (; i + 8 <= n; i += 8) s0 = FMA(AT(a + i), AT(b + i), s0);
-    s0 = (s0 + s1) + (s2 + s3);
-    float sum = SUM(s0);
+    for (; i + 4 * SLIM <= n; i += 4 * SLIM)
+        UNROLLED for (int v = 0; v < 4; v++) s[v] = SLIM_FMA(SLIM_AT(a + i + SLIM * v), SLIM_AT(b + i + SLIM * v), s[v]);
+    for (; i + SLIM <= n; i += SLIM) s[0] = SLIM_FMA(SLIM_AT(a + i), SLIM_AT(b + i), s[0]);
+    s[0] = (s[0] + s[1]) + (s[2] + s[3]);
+    float sum = SLIM_SUM(s[0]);
     for (; i < n; i++) sum += a[i] * b[i];
     return sum;
 }
@@ -70,14 +85,20 @@ static inline void transpose_block(const float *from, int64_t from_ld, int64_t r
         for (int64_t j = 0; j < cols; j++) to[j * to_ld + i] = from[i * from_ld + j];
 }
 
-/* `multiply` for up to four broad vectors of columns, where there are 32 registers. */
+/* `multiply` for up to four broad vectors of columns. Over two need 32 registers. */
 SPECIALIZED void multiply_broad(const float *a, int64_t row_step, int64_t depth_step, const float *b, int64_t ld,
                                 int64_t depth, float *out, int64_t out_ld, int add, const int vectors) {
 #define EACH_SUM UNROLLED for (int i = 0; i < MR; i++) UNROLLED for (int v = 0; v < vectors; v++)
-    broad sums[MR][4];
+    /* Of the type that the instruction gives, or GCC for Arm keeps a copy of each, and spills them. */
+    __typeof__(BROAD_FMA((broad){0}, (broad){0}, (broad){0})) sums[MR][4];
     EACH_SUM sums[i][v] = (broad){0};
     for (int64_t k = 0; k < depth; k++, b += ld, a += depth_step) {
-        EACH_SUM sums[i][v] = BROAD_FMA(BROAD_SPLAT(a[i * row_step]), BROAD_AT(b + BROAD * v), sums[i][v]);
+        broad line[4];
+        UNROLLED for (int v = 0; v < vectors; v++) line[v] = BROAD_AT(b + BROAD * v);
+        UNROLLED for (int i = 0; i < MR; i++) {
+            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = BROAD_FMA(BROAD_SPLAT(a[i * row_step]), line[v], sums[i][v]);
+            if (BROAD < 8) __asm__ volatile(""); /* or GCC for Arm loads all of `a` first, and spills the sums */
+        }
         __asm__("" : "+r"(a));
     }
     if (add) EACH_SUM sums[i][v] += BROAD_AT(out + i * out_ld + BROAD * v);
@@ -100,10 +121,11 @@ SPECIALIZED void multiply(const float *a, int64_t row_step, int64_t depth_step, 
 #define PUT_RIGHT(i) PUT(i, right, 8)
     int64_t j = 0;
 #define IN_BLOCKS(vectors)                                            \
-    for (; BROAD > 8 && j + BROAD * vectors - 8 < width; j += BROAD * vectors) \
+    for (; BROAD * vectors % 8 == 0 && j + BROAD * vectors - 8 < width; j += BROAD * vectors) \
         multiply_broad(a, row_step, depth_step, panel + j, ld, depth, out + j, out_ld, add, vectors);
-    IN_BLOCKS(4) IN_BLOCKS(3) IN_BLOCKS(2)
-    for (; j < width; j += NR) {
+    if (REGISTERS >= 32) { IN_BLOCKS(4) IN_BLOCKS(3) }
+    if (BROAD != 8) { IN_BLOCKS(2) }
+    for (; BROAD >= 8 && j < width; j += NR) {
         const float *b = panel + j, *column = a;
         float *to = out + j;
         EACH_ROW(CLEAR)

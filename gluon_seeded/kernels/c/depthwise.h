@@ -13,14 +13,14 @@ static void store_planes(const float *vectors, int64_t lanes, int64_t pixels, fl
 #define FOR_TAPS(call) if (job->taps == 9) call(9); else call(job->taps)
 
 SPECIALIZED void filter_places(const Job *job, const float *restrict filters, const float *restrict image,
-                               float *restrict out, vec bias, const int64_t taps) {
+                               float *restrict out, slim bias, const int64_t taps) {
     const int32_t *table = job->table;
     const int relu = job->relu;
     for (int64_t left = job->places; left--; table += taps, out += 8) {
-        vec sum = bias;
-        for (int64_t t = 0; t < taps; t++) sum = FMA(AT(filters + 8 * t), AT(image + 8 * (int64_t)table[t]), sum);
+        slim sum = bias;
+        for (int64_t t = 0; t < taps; t++) sum = SLIM_FMA(SLIM_AT(filters + 8 * t), SLIM_AT(image + 8 * (int64_t)table[t]), sum);
         if (relu) sum = rectified(sum);
-        AT(out) = sum;
+        SLIM_AT(out) = sum;
     }
 }
 
@@ -30,14 +30,14 @@ TASK(depthwise_task) {
     const int64_t blocks = CEIL_DIV(job->groups, 8), channel = index % blocks * 8;
     const int64_t lanes = MIN(8, job->groups - channel), plane = index / blocks * job->groups + channel;
     float *filters = scratch, *image = filters + 8 * job->taps, *out = image + 8 * (job->pixels + 1);
-    vec bias = {0};
+    float bias[8] = {0};
     if (lanes < 8) memset(scratch, 0, (out - scratch) * sizeof(float));
-    if (job->bias) memcpy(&bias, job->bias + channel, lanes * sizeof(float));
+    if (job->bias) memcpy(bias, job->bias + channel, lanes * sizeof(float));
     AT(out - 8) = (vec){0};
     load_planes(job->filters + channel * job->taps, lanes, job->taps, filters);
     load_planes(job->in + plane * job->pixels, lanes, job->pixels, image);
-#define CALL(taps) filter_places(job, filters, image, out, bias, taps)
-    FOR_TAPS(CALL);
+#define CALL(taps) filter_places(job, filters + i, image + i, out + i, SLIM_AT(bias + i), taps)
+    for (int i = 0; i < 8; i += SLIM) FOR_TAPS(CALL);
 #undef CALL
     store_planes(out, lanes, job->places, job->out + plane * job->places);
 }
@@ -55,14 +55,14 @@ SPECIALIZED void unfilter_places(const Job *job, const float *filters, const flo
     /* Loop over taps outside: neighbouring places write the same pixels, and would wait for each other. */
     for (int64_t t = 0; t < taps; t++) {
         const int32_t *table = job->table + t;
-        const vec filter = AT(filters + 8 * t);
-        vec even = {0}, odd = {0};
+        const slim filter = SLIM_AT(filters + 8 * t);
+        slim even = {0}, odd = {0};
         for (int64_t p = 0; p < places; p++, table += taps) {
-            const vec head = AT(heads + 8 * p), next = FMA(head, AT(image + 8 * (int64_t)*table), even);
+            const slim head = SLIM_AT(heads + 8 * p), next = SLIM_FMA(head, SLIM_AT(image + 8 * (int64_t)*table), even);
             even = odd, odd = next;
-            if (dx) AT(dx + 8 * (int64_t)*table) = FMA(head, filter, AT(dx + 8 * (int64_t)*table));
+            if (dx) SLIM_AT(dx + 8 * (int64_t)*table) = SLIM_FMA(head, filter, SLIM_AT(dx + 8 * (int64_t)*table));
         }
-        AT(slopes + 8 * t) += even + odd;
+        SLIM_AT(slopes + 8 * t) += even + odd;
     }
 }
 
@@ -78,11 +78,11 @@ TASK(depthwise_backward_task) {
         load_planes(job->in + plane * job->pixels, lanes, job->pixels, image);
         load_planes(job->other + plane * job->places, lanes, job->places, heads);
         if (!job->out) {
-            unfilter_places(job, filters, image, heads, NULL, slopes, job->taps);
+            for (int i = 0; i < 8; i += SLIM) unfilter_places(job, filters + i, image + i, heads + i, NULL, slopes + i, job->taps);
             continue;
         }
         memset(dx, 0, size * sizeof(float));
-        unfilter_places(job, filters, image, heads, dx, slopes, job->taps);
+        for (int i = 0; i < 8; i += SLIM) unfilter_places(job, filters + i, image + i, heads + i, dx + i, slopes + i, job->taps);
         store_planes(dx, lanes, job->pixels, job->out + plane * job->pixels);
     }
     store_planes(slopes, lanes, job->taps, job->second + channel * job->taps);

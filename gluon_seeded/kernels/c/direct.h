@@ -1,23 +1,12 @@
 /* Sparse products and the slice gradient over a long batch, or over images.
  *
  * A task copies a block of the source into planes, and cuts it into tiles: a few vectors of one row. An
- * output's tile stays in registers while each of its terms adds a vector for each. The terms are listed by
- * chunks of the source, so that a chunk's tiles stay in L1 while all the outputs use them. */
-#include "geometry.h"
+ * output's tile stays in registers while each of its terms adds a scaled tile of the source. The terms are
+ * listed by chunks of the source, so that a chunk's tiles stay in L1 while all the outputs use them. */
 #include "planes.h"
 #include "terms.h"
 
 enum { PRODUCT_VECTORS = 10 }; /* of a tile; with more, too few channels would fit in a chunk */
-enum {
-    CHUNK_FLOATS = 6600,    /* most of L1 */
-    BLOCK_FLOATS = 100000,  /* most of L2: for all the source's planes or all the output's, whichever is less */
-    FEWEST_SLOTS = 56,      /* of a block, since to copy shorter runs costs more than to leave L2 */
-    MOST_SLOTS = 512,
-    SHORTEST_LIST = 2,      /* on average; with less, chunks do not repay their passes over the output */
-    LONG_BATCH = 640,       /* repays the listing of the terms */
-    LONG_TRANSPOSED = 256,  /* the same, where the other loop would add to memory for each entry */
-    SUMS_FLOATS = 262144,   /* of a gradient's shares */
-};
 
 /* One call. For a gradient, the "output" is dy, and is read. */
 typedef struct {
@@ -25,13 +14,14 @@ typedef struct {
     const Geometry *geometry;
     Planes source, output;
     Terms terms;
-    int lanes;
+    int lanes;                                    /* images in a slot */
     int64_t images, height, width, rows, columns; /* of all the places, and of a block */
     int64_t blocks, shares;                       /* a task takes one share of the blocks */
-    int64_t first, channels, part, span;          /* the output channels: all, in a task, and in its planes at once */
+    int64_t first, channels;                      /* of the output */
+    int64_t part, span;                           /* how many of those a task takes, and holds at once */
     int64_t chunks, chunk;                        /* how many, and the source channels in each */
     int streams;                                  /* whether the source's planes hold one chunk at a time */
-    float *sums; /* of a gradient: for each share, one for each term */
+    float *sums;                                  /* of a gradient: for each share, one for each term */
 } Direct;
 
 static int widest_tile(const Direct *d) { return d->terms.numbered ? TILE_VECTORS : PRODUCT_VECTORS; }
@@ -66,22 +56,38 @@ SPECIALIZED void sample_terms(const Term *terms, const uint32_t *starts, int64_t
     }
 }
 
-/* Visit a block's tiles for one chunk and some output planes. Going down, each tile shares rows with the last. */
+/* One tile of each of some output planes, for one chunk of the source. */
+typedef struct {
+    const uint32_t *starts; /* of the outputs' lists */
+    int64_t outputs, vectors;
+    const float *source;
+    float *output;
+} Tiles;
+
+NOT_INLINED void add_tiles(const Direct *d, const Tiles *t, int is_first) {
+#define CALL(vectors) add_terms(d->terms.terms, t->starts, t->outputs, t->source, t->output, d->output.plane, is_first, vectors)
+    FOR_VECTORS(t->vectors, PRODUCT_VECTORS, CALL)
+#undef CALL
+}
+
+NOT_INLINED void sample_tiles(const Direct *d, const Tiles *t, float *sums) {
+#define CALL(vectors) sample_terms(d->terms.terms, t->starts, t->outputs, t->source, t->output, d->output.plane, sums, vectors)
+    FOR_VECTORS(t->vectors, TILE_VECTORS, CALL)
+#undef CALL
+}
+
+/* Visit a block's tiles for one chunk and some output channels. Going down, each tile shares rows with the last. */
 static void visit_tiles(const Direct *d, const Block *block, int64_t chunk, int64_t first, int64_t count,
                         const float *source, float *output, float *sums) {
-    const int64_t length = CEIL_DIV(block->columns * d->lanes, BROAD), tiles = CEIL_DIV(length, widest_tile(d));
-    const uint32_t *starts = d->terms.starts + chunk * d->channels * d->output.phases + first;
-    for (int64_t tile = 0; tile < tiles; tile++) {
-        const int64_t left = length * tile / tiles, vectors = length * (tile + 1) / tiles - left;
+    const int64_t length = CEIL_DIV(block->columns * d->lanes, BROAD), across = CEIL_DIV(length, widest_tile(d));
+    const uint32_t *starts = d->terms.starts + (chunk * d->channels + first) * d->output.phases;
+    for (int64_t i = 0; i < across; i++) {
+        const int64_t left = length * i / across, vectors = length * (i + 1) / across - left;
+        Tiles tiles = {starts, count * d->output.phases, vectors, source + BROAD * left, output + BROAD * left};
         for (int64_t row = 0; row < block->rows; row++) {
-            const float *from = source + row * d->source.across.slots * d->lanes + BROAD * left;
-            float *to = output + row * d->output.across.slots * d->lanes + BROAD * left;
-#define ADD(vectors) add_terms(d->terms.terms, starts, count, from, to, d->output.plane, !chunk, vectors)
-#define SAMPLE(vectors) sample_terms(d->terms.terms, starts, count, from, to, d->output.plane, sums, vectors)
-            if (sums) FOR_VECTORS(vectors, TILE_VECTORS, SAMPLE)
-            else FOR_VECTORS(vectors, PRODUCT_VECTORS, ADD)
-#undef ADD
-#undef SAMPLE
+            if (sums) sample_tiles(d, &tiles, sums);
+            else add_tiles(d, &tiles, chunk == 0);
+            tiles.source += d->source.across.slots * d->lanes, tiles.output += d->output.across.slots * d->lanes;
         }
     }
 }
@@ -125,7 +131,6 @@ static void write_planes(const Direct *d, const Block *block, const Way *way, in
     }
 }
 
-static int64_t floats_of(const Planes *p, int64_t channels) { return channels * p->phases * p->plane; }
 static int64_t held_channels(const Direct *d) { return d->streams ? d->chunk : d->source.channels; }
 
 TASK(direct_task) {
@@ -144,156 +149,12 @@ TASK(direct_task) {
             const int64_t count = MIN(d->span, stop - c);
             if (sums) read_planes(d, &d->output, &block, &out, d->first + c, count, output);
             for (int64_t chunk = 0, first = 0; chunk < d->chunks; chunk++, first += d->chunk) {
-                const int64_t size = MIN(d->chunk, d->source.channels - first), phases = d->output.phases;
+                const int64_t size = MIN(d->chunk, d->source.channels - first);
                 if (d->streams) read_planes(d, &d->source, &block, &in, first, size, source);
                 const float *origin = source + (d->streams ? 0 : floats_of(&d->source, first));
-                visit_tiles(d, &block, chunk, c * phases, count * phases, origin, output, sums);
+                visit_tiles(d, &block, chunk, c, count, origin, output, sums);
             }
             if (!sums) write_planes(d, &block, &out, c, count, output);
         }
     }
-}
-
-/* Tap t of place q meets the pixel in slot q + shift_of(t) of the image's phase t * dilate % stride. */
-static int shift_of(const Sweep *s, int tap) { return (tap * s->dilate + s->pad * (s->stride - 1)) / s->stride - s->pad; }
-
-/* The source has a margin around the block. `slots` is only that margin so far. */
-static Ruler ruler_of(const Sweep *s, int is_image, int is_source) {
-    const int low = shift_of(s, 0), high = shift_of(s, s->kernel - 1);
-    Ruler ruler = {s->grid, 1, 0, 1, 0, 0};
-    if (is_image) ruler = (Ruler){s->image, s->stride, s->pad, MIN(s->stride, (s->kernel - 1) * s->dilate + 1), 0, 0};
-    if (is_source) ruler.before = is_image ? -low : high, ruler.slots = high - low;
-    return ruler;
-}
-
-static Planes planes_of(const Geometry *g, const Operand *of, int64_t channels, int is_image, int is_source) {
-    const Ruler point = {1, 1, 0, 1, 0, 0};
-    Planes p = {of, channels, 1, 0, 0, 0, point, point};
-    if (!g) return p;
-    p.down = ruler_of(&g->down, is_image, is_source), p.across = ruler_of(&g->across, is_image, is_source);
-    p.phases = p.down.phases * p.across.phases;
-    const int64_t pixels = (int64_t)p.down.size * p.across.size, images = columns_of(of) / pixels;
-    p.image_step = cursor_at(&of->columns, g->batch_last ? 1 : pixels).offset;
-    p.pixel_step = pixels > 1 ? cursor_at(&of->columns, g->batch_last ? images : 1).offset : 1;
-    return p;
-}
-
-static void size_planes(const Direct *d, Planes *p) {
-    p->down.slots += d->rows, p->across.slots += d->columns;
-    p->plane = odd_lines(((int64_t)p->down.slots * p->across.slots + !!d->geometry) * d->lanes);
-}
-
-/* Blocks are as wide as their margins allow, so that the copies are of long runs. */
-static void plan_blocks(Direct *d) {
-    Planes *source = &d->source, *output = &d->output;
-    if (d->geometry) {
-        d->images = columns_of(output->of) / output->down.size / output->across.size;
-        d->height = CEIL_DIV(output->down.size, output->down.stride);
-        d->width = CEIL_DIV(output->across.size, output->across.stride);
-        for (d->lanes = SLOT_IMAGES; d->lanes * d->width < 7 * BROAD && d->lanes < d->images;) d->lanes *= 2;
-        const int64_t planes = MIN(source->channels * source->phases, output->channels * output->phases);
-        const int64_t slots = MAX(FEWEST_SLOTS, MIN(MOST_SLOTS, BLOCK_FLOATS / 8 / planes)) * 8 / d->lanes;
-        d->columns = even_part(d->width, slots / MIN(d->height, 1 + source->down.slots));
-        d->rows = even_part(d->height, slots / d->columns);
-    } else {
-        d->images = d->lanes = d->height = d->rows = 1, d->width = d->job->batch;
-        d->columns = CEIL_DIV(even_part(d->width, MIN(WIDTH, widest_tile(d) * MAX(8, BROAD))), 16) * 16;
-    }
-    size_planes(d, source), size_planes(d, output);
-    d->blocks = CEIL_DIV(d->images, d->lanes) * CEIL_DIV(d->height, d->rows) * CEIL_DIV(d->width, d->columns);
-}
-
-/* How many of a group's `channels` in the source form a chunk. */
-static int64_t chunk_size(const Direct *d, int64_t channels) {
-    const int64_t line = d->columns * d->lanes, margin = d->source.across.slots * d->lanes - line;
-    const int64_t tile = (even_part(line, widest_tile(d) * BROAD) + margin) * (d->source.down.slots - d->rows + 1);
-    const int64_t size = even_part(channels, CHUNK_FLOATS / (tile * d->source.phases));
-    return count_of(&d->terms) >= SHORTEST_LIST * d->channels * d->output.phases * CEIL_DIV(channels, size) ? size : channels;
-}
-
-static int list_terms(Direct *d, int transposed) {
-    static const Geometry pointwise = {{1, 1, 0, 1, 1, 1}, {1, 1, 0, 1, 1, 1}, 0, 0};
-    const Geometry *g = d->geometry ? d->geometry : &pointwise;
-    const Planes *source = &d->source, *image = transposed ? &d->output : source;
-    Terms *t = &d->terms;
-    const int64_t taps = g->down.kernel * g->across.kernel, inner = t->targets->cols / taps;
-    const int64_t sources = transposed ? t->length : inner, size = chunk_size(d, sources);
-    const int64_t outputs = d->channels * d->output.phases;
-    d->chunk = size, d->chunks = CEIL_DIV(sources, size), t->lists = d->chunks * outputs;
-    if (!open_terms(t)) return 0;
-    for (int64_t group = 0, i = 0; group < t->groups; group++)
-        for (int64_t row = 0; row < t->length; row++, i++)
-            t->by_row[i] = transposed ? (Share){row / size * outputs + group * inner * image->phases,
-                                                floats_of(source, group * t->length + row % size)}
-                                      : (Share){i, floats_of(source, group * inner)};
-    for (int tap = 0; tap < taps; tap++) {
-        const int i = tap / g->across.kernel, j = tap % g->across.kernel, sign = transposed ? -1 : 1;
-        const int64_t phase = i * g->down.dilate % g->down.stride * image->across.phases + j * g->across.dilate % g->across.stride;
-        const int64_t row = source->down.before + sign * shift_of(&g->down, i);
-        const int64_t slot = (row * source->across.slots + source->across.before + sign * shift_of(&g->across, j)) * d->lanes;
-        for (int64_t first = 0, list = 0; first < inner; first += size, list += outputs)
-            for (int64_t c = first; c < MIN(first + size, inner); c++)
-                t->by_column[g->channels_last ? tap * inner + c : c * taps + tap] =
-                    transposed ? (Share){c * image->phases + phase, slot}
-                               : (Share){list, floats_of(source, c - first) + phase * source->plane + slot};
-    }
-    return floats_of(source, source->channels) <= UINT32_MAX && sort_terms(t);
-}
-
-/* Tasks split the outputs only where the shares do not go round, since each of them copies all the source. */
-static int run_direct(Direct *d) {
-    int64_t parts = 1;
-    while (parts * d->shares % pool_threads() && parts * d->shares < 4 * pool_threads()) parts++;
-    d->part = CEIL_DIV(d->channels, parts);
-    const int64_t source = floats_of(&d->source, d->source.channels), channel = floats_of(&d->output, 1);
-    d->streams = d->terms.groups == 1 && d->chunks > 1 && d->part * channel <= MAX(source, 2 * BLOCK_FLOATS);
-    d->span = d->streams ? d->part : even_part(d->part, MAX(16, BLOCK_FLOATS / 2 / channel));
-    const int64_t planes = floats_of(&d->source, held_channels(d)) + d->span * channel;
-    return pool_run(direct_task, d, d->shares * CEIL_DIV(d->channels, d->part), sparse_work(d->job, count_of(&d->terms)),
-                    planes + route_floats(&d->source) + route_floats(&d->output));
-}
-
-static void direct_product(Job *job, int transposed) {
-    const Geometry *g = (const Geometry *)job->table;
-    const int64_t rows = job->w.rows, features = job->groups * job->w.cols / (g ? g->down.kernel * g->across.kernel : 1);
-    Direct d = {job, g, planes_of(g, &job->x, transposed ? rows : features, !transposed, 1),
-                planes_of(g, &job->y, transposed ? features : rows, transposed, 0),
-                .terms = {&job->w, 1, .groups = job->groups, .length = rows / job->groups}};
-    plan_blocks(&d);
-    d.shares = d.blocks, d.channels = d.output.channels;
-    job->failed = !(list_terms(&d, transposed) && run_direct(&d));
-    free(d.terms.by_row), free(d.terms.terms);
-}
-
-TASK(collect_task) {
-    const Direct *d = data;
-    const Job *job = d->job;
-    const int64_t count = d->terms.starts[d->terms.lists], parts = d->terms.parts, split = job->targets->count;
-    (void)scratch;
-    for (int64_t i = count * index / parts; i < count * (index + 1) / parts; i++) {
-        const int64_t entry = d->terms.terms[i].entry, target = entry >= split;
-        float sum = 0;
-        for (int64_t share = 0; share < d->shares; share++) sum += d->sums[share * count + i];
-        job->samples[target][entry - target * split] += sum;
-    }
-}
-
-/* A fixed count of shares of the batch are summed apart, whatever the threads. */
-static void direct_sampled(Job *job) {
-    const Geometry *g = (const Geometry *)job->table;
-    const int64_t features = job->groups * job->w.cols / (g ? g->down.kernel * g->across.kernel : 1);
-    Direct d = {job, g, planes_of(g, &job->x, features, 1, 1), planes_of(g, &job->dy, job->w.rows, 0, 0),
-                .terms = {job->targets, job->target_count, 1, .groups = job->groups, job->start, job->length},
-                .first = job->start, .channels = job->groups * job->length};
-    const int64_t count = count_of(&d.terms);
-    plan_blocks(&d);
-    for (d.shares = 8; d.shares > 1 && (d.shares > d.blocks || d.shares * count > SUMS_FLOATS);) d.shares /= 2;
-    job->failed = !(list_terms(&d, 0) && (d.sums = calloc(d.shares * d.terms.starts[d.terms.lists] + 1, sizeof(float))) &&
-                    run_direct(&d) && pool_run(collect_task, &d, d.terms.parts, 100.0 * count, 0));
-    free(d.terms.by_row), free(d.terms.terms), free(d.sums);
-}
-
-/* Listing the terms pays on a long batch, if a strip of all `sources` is of moderate size. */
-static int is_direct(const Job *job, int64_t sources, int64_t long_batch) {
-    return job->table || (job->batch >= long_batch && sources <= 4096 && !job->taps && job->w.rows * job->w.cols <= UINT32_MAX);
 }

@@ -140,11 +140,11 @@ static void unpack(const Strip *strip, int64_t first, int64_t count, const float
 static inline void activate(const Job *job, int64_t first, int64_t count, float *sums, int64_t ld, int64_t width) {
     const int relu = job->relu;
     for (int64_t i = 0; i < count && (job->bias || relu); i++) {
-        const vec bias = SPLAT(job->bias ? job->bias[first + i] : 0);
-        for (float *at = sums + i * ld, *end = at + width; at < end; at += 8) {
-            vec value = AT(at) + bias;
+        const slim bias = SLIM_SPLAT(job->bias ? job->bias[first + i] : 0);
+        for (float *at = sums + i * ld, *end = at + width; at < end; at += SLIM) {
+            slim value = SLIM_AT(at) + bias;
             if (relu) value = rectified(value);
-            AT(at) = value;
+            SLIM_AT(at) = value;
         }
     }
 }

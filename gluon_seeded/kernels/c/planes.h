@@ -4,6 +4,7 @@
  *
  * A plane is a channel. Under a stride, a channel has a plane for each phase: the pixels whose coordinates
  * leave the same remainders. So a tap reads neighbouring slots there too. */
+#include "geometry.h"
 
 enum { SLOT_IMAGES = MAX(8, BROAD) }; /* a slot has a multiple of this many images */
 
@@ -19,6 +20,32 @@ typedef struct {
     int64_t image_step, pixel_step;
     Ruler down, across;
 } Planes;
+
+static int64_t floats_of(const Planes *p, int64_t channels) { return channels * p->phases * p->plane; }
+
+/* Tap t of place q meets the pixel in slot q + shift_of(t) of the image's phase t * dilate % stride. */
+static int shift_of(const Sweep *s, int tap) { return (tap * s->dilate + s->pad * (s->stride - 1)) / s->stride - s->pad; }
+
+/* The source has a margin around the block. `slots` is only that margin so far. */
+static Ruler ruler_of(const Sweep *s, int is_image, int is_source) {
+    const int low = shift_of(s, 0), high = shift_of(s, s->kernel - 1);
+    Ruler ruler = {s->grid, 1, 0, 1, 0, 0};
+    if (is_image) ruler = (Ruler){s->image, s->stride, s->pad, MIN(s->stride, (s->kernel - 1) * s->dilate + 1), 0, 0};
+    if (is_source) ruler.before = is_image ? -low : high, ruler.slots = high - low;
+    return ruler;
+}
+
+static Planes planes_of(const Geometry *g, const Operand *of, int64_t channels, int is_image, int is_source) {
+    const Ruler point = {1, 1, 0, 1, 0, 0};
+    Planes p = {of, channels, 1, 0, 0, 0, point, point};
+    if (!g) return p;
+    p.down = ruler_of(&g->down, is_image, is_source), p.across = ruler_of(&g->across, is_image, is_source);
+    p.phases = p.down.phases * p.across.phases;
+    const int64_t pixels = (int64_t)p.down.size * p.across.size, images = columns_of(of) / pixels;
+    p.image_step = cursor_at(&of->columns, g->batch_last ? 1 : pixels).offset;
+    p.pixel_step = pixels > 1 ? cursor_at(&of->columns, g->batch_last ? images : 1).offset : 1;
+    return p;
+}
 
 /* Some places of some images. Without a geometry, it is `columns` of the batch from `left`. */
 typedef struct {

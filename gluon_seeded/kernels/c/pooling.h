@@ -11,16 +11,17 @@ TASK(max_pool_task) {
     const int32_t *table = job->table;
     load_planes(job->in + plane * job->pixels, count, job->pixels, image);
     AT(out - 8) = SPLAT(-__builtin_inff());
-    for (int64_t p = 0; p < places; p++, table += taps) {
-        vec best = AT(image + 8 * (int64_t)table[0]), winner = {0};
-        for (int t = 1; t < taps; t++) {
-            const vec value = AT(image + 8 * (int64_t)table[t]);
-            const lanes wins = (value > best) | (value != value);
-            best = (vec)(((lanes)value & wins) | ((lanes)best & ~wins));
-            winner = (vec)(((lanes)SPLAT((float)t) & wins) | ((lanes)winner & ~wins));
+    for (int64_t p = 0; p < places; p++, table += taps)
+        for (int i = 0; i < 8; i += SLIM) {
+            slim best = SLIM_AT(image + i + 8 * (int64_t)table[0]), winner = {0};
+            for (int t = 1; t < taps; t++) {
+                const slim value = SLIM_AT(image + i + 8 * (int64_t)table[t]);
+                const slim_lanes wins = (value > best) | (value != value);
+                best = (slim)(((slim_lanes)value & wins) | ((slim_lanes)best & ~wins));
+                winner = (slim)(((slim_lanes)SLIM_SPLAT((float)t) & wins) | ((slim_lanes)winner & ~wins));
+            }
+            SLIM_AT(out + i + 8 * p) = best, SLIM_AT(winners + i + 8 * p) = winner;
         }
-        AT(out + 8 * p) = best, AT(winners + 8 * p) = winner;
-    }
     store_planes(out, count, places, job->out + plane * places);
     store_planes(winners, count, places, by_plane);
     uint8_t *restrict to = job->winners + plane * places;

@@ -4,6 +4,7 @@
 enum { TILE_VECTORS = 14 }; /* with two more, they fill 16 registers */
 enum { WAITING = 64 };      /* vectors whose lanes are summed together */
 
+#define NOT_INLINED static __attribute__((noinline)) /* so that its registers are its own */
 #define FOR_COUNT(count, most, call) case count: if (count <= (most)) call(count); break;
 #define FOR_VECTORS(count, most, call)                                                                       \
     switch (count) {                                                                                         \
@@ -33,7 +34,7 @@ SPECIALIZED void multiply_lanes(const broad *heads, const float *from, broad *ou
 }
 
 /* sums[i] += the sum of the lanes of vectors[i]. Both ways round alike, since the threads decide which is used. */
-static __attribute__((noinline)) void add_lanes(const broad *vectors, int count, float *sums) {
+NOT_INLINED void add_lanes(const broad *vectors, int count, float *sums) {
     int i = 0;
 #ifdef SUM_EACH
     for (; i + BROAD <= count; i += BROAD) BROAD_AT(sums + i) += SUM_EACH((const float *)(vectors + i));

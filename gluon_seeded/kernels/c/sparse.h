@@ -1,9 +1,8 @@
-/* Products that touch only the tracked positions, in O(count) arithmetic. A row of a panel is one to
- * eight broad vectors, which stay in registers. Each loop is compiled for every such count. */
-
+/* Products that touch only the tracked positions, in O(count) arithmetic. Images and long batches go to
+ * direct.h. The loops here read the positions as they are, and a row of their panel is one tile. */
 #include "registers.h"
 
-#include "direct.h"
+#include "direct_plan.h"
 
 enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
 
@@ -71,7 +70,7 @@ TASK(sparse_vector_task) {
 }
 
 static void sparse_matmul(Job *job) {
-    if (is_direct(job, job->groups * job->w.cols, LONG_BATCH)) return direct_product(job, 0);
+    if (is_direct(job, job->w.count, job->groups * job->w.cols, LONG_BATCH)) return direct_product(job, 0);
     const int64_t outputs = job->w.rows / job->groups;
     job->width = sparse_width(job);
     const double work = sparse_work(job, job->w.count);
@@ -95,13 +94,13 @@ SPECIALIZED int64_t scatter_rows(const Matrix *w, const Window at, const float *
     int64_t entry = at.entry;
     for (int64_t i = 0; i < at.rows; i++, panel += BROAD * vectors) {
         broad head[8];
-        for (int v = 0; v < vectors; v++) head[v] = BROAD_AT(panel + BROAD * v);
+        EACH_VECTOR head[v] = BROAD_AT(panel + BROAD * v);
         entry = first_entry(w, &at, i, entry);
         EACH_ENTRY(w, entry, (at.row + i) * w->cols + at.col, at.cols) {
             const broad s = BROAD_SPLAT(w->delta[entry]);
             float *to = sums + BROAD * place * vectors;
-            __asm__("" : "+r"(to));
-            for (int v = 0; v < vectors; v++) BROAD_AT(to + BROAD * v) = BROAD_FMA(s, head[v], BROAD_AT(to + BROAD * v));
+            __asm__("" : "+r"(to)); /* as in `add_scaled` */
+            EACH_VECTOR BROAD_AT(to + BROAD * v) = BROAD_FMA(s, head[v], BROAD_AT(to + BROAD * v));
         }
     }
     return entry;
@@ -132,7 +131,7 @@ TASK(sparse_transposed_task) {
 }
 
 static void sparse_transposed(Job *job) {
-    if (is_direct(job, job->w.rows, LONG_TRANSPOSED)) return direct_product(job, 1);
+    if (is_direct(job, job->w.count, job->w.rows, LONG_TRANSPOSED)) return direct_product(job, 1);
     job->width = sparse_width(job);
     const int64_t tasks = plan_parts(job, job->w.cols, job->w.cols, 8);
     run(sparse_transposed_task, job, tasks, sparse_work(job, job->w.count),
@@ -194,10 +193,10 @@ TASK(sampled_task) {
 
 /* Within each group it visits `length` rows from `start`. */
 static void sampled(Job *job) {
-    if (is_direct(job, job->groups * job->w.cols, LONG_BATCH)) return direct_sampled(job);
     const int64_t side = MAX(job->length, job->w.cols);
     int64_t count = 0;
     for (int t = 0; t < job->target_count; t++) count += job->targets[t].count;
+    if (is_direct(job, count, job->groups * job->w.cols, LONG_BATCH)) return direct_sampled(job);
     job->width = sparse_width(job);
     job->span = CEIL_DIV(side, CEIL_DIV(pool_threads(), job->groups));
     run(sampled_task, job, job->groups * CEIL_DIV(side, job->span), sparse_work(job, count),

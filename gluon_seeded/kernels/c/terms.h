@@ -12,7 +12,7 @@ typedef struct {
 /* What a row or a column of the weight adds to the list number and to the offset of its entries. */
 typedef struct {
     uint32_t list, offset;
-} Share;
+} Addend;
 
 /* There is a list for each chunk of the source and each output. List i starts at terms[starts[i]]. */
 typedef struct {
@@ -20,14 +20,14 @@ typedef struct {
     int target_count, numbered, parts;
     int64_t groups, start, length; /* the rows that count, within each group */
     int64_t lists;
-    Share *by_row, *by_column;
+    Addend *by_row, *by_column;
     uint32_t *starts, *cursors; /* `cursors` has a row for each part */
     Term *terms;
 } Terms;
 
 /* Count a part's entries, or with `filing`, put them in place. */
 SPECIALIZED void sort_part(const Terms *t, int64_t part, const int filing) {
-    const Share *const by_column = t->by_column;
+    const Addend *const by_column = t->by_column;
     uint32_t *const cursors = t->cursors + part * t->lists;
     Term *const terms = t->terms;
     const int numbered = t->numbered;
@@ -35,7 +35,7 @@ SPECIALIZED void sort_part(const Terms *t, int64_t part, const int filing) {
     int64_t entries[MAX_TARGETS] = {0};
     for (int64_t i = rows * part / t->parts; i < rows * (part + 1) / t->parts; i++) {
         const int64_t row = i / t->length * height + t->start + i % t->length;
-        const Share own = t->by_row[i];
+        const Addend own = t->by_row[i];
         for (int64_t k = 0, number = 0; k < t->target_count; number += t->targets[k++].count) {
             const Matrix copy = t->targets[k], *w = &copy;
             int64_t entry = seek(w, entries[k], row * w->cols);
@@ -60,11 +60,11 @@ static int64_t count_of(const Terms *t) {
     return count;
 }
 
-/* Make room for the shares, which the caller fills. It frees `by_row` and `terms` in the end. */
+/* Make room for the addends, which the caller fills. It frees `by_row` and `terms` in the end. */
 static int open_terms(Terms *t) {
     const int64_t rows = t->groups * t->length, cols = t->targets->cols;
     t->parts = MIN(pool_threads(), 1 + count_of(t) / MAX(t->lists, 2048));
-    t->by_row = calloc(1, (rows + cols) * sizeof(Share) + ((t->parts + 1) * t->lists + 1) * sizeof(uint32_t));
+    t->by_row = calloc(1, (rows + cols) * sizeof(Addend) + ((t->parts + 1) * t->lists + 1) * sizeof(uint32_t));
     if (!t->by_row) return 0;
     t->by_column = t->by_row + rows;
     t->starts = (uint32_t *)(t->by_column + cols), t->cursors = t->starts + t->lists + 1;
