@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ..kernels import TILE, spans
@@ -22,7 +24,7 @@ class Stored(Base):
         self.rows = tensor.shape[-1 if is_transposed else 0]
         self.transposed = Stored(tensor, False, seed) if is_transposed else None
 
-    @property
+    @functools.cached_property
     def stream(self) -> Stream | None:  # type: ignore[override]
         kind = InMemory.KINDS.get(self.tensor.dtype)
         return None if self.transposed or kind is None else Stream(kind, self.tensor.read_with)

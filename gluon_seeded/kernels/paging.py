@@ -12,7 +12,7 @@ from .interface import TILE, Weight, spans
 
 PAGE = 8 * TILE
 """The most values that are read at once, unless a row has more."""
-_THIN = 8  # examples up to which reading a base takes longer than multiplying by it
+_SKIPS_FROM = 16  # examples, if half their inputs are zero; the product that does so needs pages
 
 
 def _pages(w: Weight, span: slice) -> Iterator[tuple[slice, Weight]]:
@@ -36,6 +36,14 @@ def take_rows(loops: ModuleType, w: Weight, ids: np.ndarray, out: np.ndarray) ->
         out[run] = near[ids[run] - first]
 
 
+def _streams(w: Weight, x: np.ndarray, out: np.ndarray) -> bool:
+    """Whether W @ x is one that the kernels can, and should, read the base for themselves."""
+    fits = x.ndim == out.ndim == 2 and x.flags.f_contiguous and out.flags.f_contiguous
+    if not fits or w.base.rows != w.rows:
+        return False
+    return x.shape[1] < _SKIPS_FROM or np.count_nonzero(x[:, 0]) > 0.7 * len(x)
+
+
 def matmul(
     loops: ModuleType,
     w: Weight,
@@ -49,13 +57,8 @@ def matmul(
 ) -> None:
     if w.base.transposed:
         w, transposed = w.transposed(), not transposed
-    is_thin = x.ndim == out.ndim == 2 and x.shape[1] <= _THIN and groups == 1 and not transposed
-    if is_thin and w.base.rows == w.rows and (stream := w.base.stream):
-        examples, results = np.ascontiguousarray(x.T), np.empty(out.shape[::-1], np.float32)
-        stream.read_with(functools.partial(loops.streamed, w, stream.kind, examples, results))
-        out.T[...] = results if bias is None else results + bias
-        if relu:
-            np.maximum(out, 0, out=out)
+    if not (groups > 1 or transposed or taps) and _streams(w, x, out) and (stream := w.base.stream):
+        stream.read_with(functools.partial(loops.streamed, w, stream.kind, x.T, out.T, bias, relu))
         return
     if groups > 1 or w.rows * w.cols <= PAGE:
         loops.matmul(w.page(slice(0, w.rows)), x, out, groups, transposed, bias, relu, taps)

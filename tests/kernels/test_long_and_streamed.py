@@ -1,4 +1,4 @@
-"""The products for a long batch, and for a few examples with a base in a file."""
+"""The products for a long batch, and for a base in a file."""
 
 import numpy as np
 import pytest
@@ -42,6 +42,11 @@ def test_a_long_batch(loops, rows, cols, batch, share):
     assert_allclose(product(w, dy, transposed=True), dy @ dense, **CLOSE)
 
 
+def streamed(w, x, **more):
+    kernels.matmul(w, x.T, (out := np.full((len(x), w.rows), np.nan, "f")).T, **more)
+    return out
+
+
 def stored(path, dtype, rows, cols, share=0.1):
     values = dtypes.rounded(noise(rows, cols), np.dtype(dtype))
     path.write_bytes(b"odd" + values.tobytes())
@@ -50,26 +55,28 @@ def stored(path, dtype, rows, cols, share=0.1):
 
 
 @pytest.mark.parametrize("dtype", ["f", "e", dtypes.BFLOAT16], ids=["f32", "f16", "bf16"])
-@pytest.mark.parametrize(("batch", "share"), [(1, 0.1), (1, 1), (3, 0.1)])
-def test_a_few_examples_read_no_page(loops, tmp_path, monkeypatch, dtype, batch, share):
+@pytest.mark.parametrize(("batch", "share"), [(1, 0.1), (1, 1), (3, 0.1), (9, 1), (70, 0.1)])
+def test_a_base_in_a_file_needs_no_page(loops, tmp_path, monkeypatch, dtype, batch, share):
     (w, dense), x, bias = (
         stored(tmp_path / "w", dtype, 700, 53, share),
         noise(batch, 53),
         noise(700),
     )
     monkeypatch.setattr(Stored, "page", None)
-    assert_allclose(product(w, x), x @ dense.T, **CLOSE)
-    assert_allclose(product(w, x, bias=bias, relu=True), np.maximum(x @ dense.T + bias, 0), **CLOSE)
+    assert_allclose(streamed(w, x), x @ dense.T, **CLOSE)
+    assert_allclose(
+        streamed(w, x, bias=bias, relu=True), np.maximum(x @ dense.T + bias, 0), **CLOSE
+    )
 
 
 @pytest.mark.parametrize("size", [0, 100, 3 + 4 * 9 * 7])
 def test_a_file_that_changes_is_noticed(backend, tmp_path, size):
     w, _ = stored(tmp_path / "w", "f", 9, 7)
-    product(w, noise(1, 7))
+    streamed(w, noise(1, 7))
     w.base.tensor._stamp = ()  # as if the clock had ticked since
     (tmp_path / "w").write_bytes(bytes(size))
     with pytest.raises(RuntimeError, match="changed or cut short"):
-        product(w, noise(1, 7))
+        streamed(w, noise(1, 7))
 
 
 def test_the_thread_count_changes_no_bit(tmp_path, monkeypatch):
@@ -78,8 +85,8 @@ def test_the_thread_count_changes_no_bit(tmp_path, monkeypatch):
     for threads in (1, 2, 7):
         native.configure(threads, 2)
         found = (
-            product(w, noise(1, 610)),
-            product(w, noise(260, 610)),
+            streamed(w, noise(1, 610)),
+            streamed(w, noise(260, 610)),
             product(w, noise(260, 650), True),
         )
         results.add(b"".join(each.tobytes() for each in found))

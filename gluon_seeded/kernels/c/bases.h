@@ -76,6 +76,7 @@ static inline float float16(const void *values, uint64_t i) {
 #define IN_MEMORY(type)                                                                                     \
     static void fill_##type(const Base *base, uint64_t start, int64_t length, float *restrict out) {        \
         const void *values = base->values;                                                                  \
+        start -= base->first;                                                                               \
         for (int64_t i = 0; i < length; i++) out[i] = type(values, start + i);                              \
     }                                                                                                       \
     static void gather_##type(const Base *base, const uint64_t *positions, int count, float *restrict out) { \

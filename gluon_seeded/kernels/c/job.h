@@ -14,6 +14,7 @@ typedef struct {
     float scale;
     const void *values; /* of the kinds that are in memory */
     uint64_t size;
+    uint64_t first; /* the position of values[0], where `fill` has only some */
 } Base;
 
 /* A rows x cols matrix: a base, plus `count` deltas. */

@@ -3,11 +3,12 @@
  * written where they lie. */
 
 enum {
-    LONG_FEWEST = 256,   /* the fewest examples that repay transposing the weight */
-    LONG_EXAMPLES = 172 * MR, /* in a task */
+    LONG_FEWEST = 256,        /* examples that repay transposing the weight */
+    LONG_EXAMPLES = 172 * MR, /* the most in a task */
     LONG_OUTPUTS = 96,
     LONG_LD = LONG_OUTPUTS + 16,
-    LONG_DEPTH = 576 /* so that the panel stays in L2 */
+    LONG_DEPTH = 576, /* so that the panel stays in L2 */
+    LONG_SCRATCH = LONG_DEPTH * (LONG_LD + 8)
 };
 
 /* panel[k][j] = the weight between input `from + k` and output `first + j` */
@@ -37,11 +38,9 @@ static void finish_examples(const Job *job, const Part *part, float *y, int64_t 
     }
 }
 
-SPECIALIZED void long_product(const Job *job, int64_t index, float *panel, const int transposed) {
-    const Matrix copy = job->w, *w = &copy;
+SPECIALIZED void long_product(const Job *job, const Matrix *w, const Part part, float *panel, const int transposed) {
     const int64_t inputs = transposed ? w->rows : w->cols, step = even_step(inputs, LONG_DEPTH);
     const int64_t x_ld = job->x.columns.stride[0], y_ld = job->y.columns.stride[0];
-    const Part part = part_of(job, index, transposed ? w->cols : w->rows);
     float *spare = panel + LONG_DEPTH * LONG_LD;
     for (int64_t from = 0; from < inputs; from += step) {
         const int64_t depth = MIN(step, inputs - from);
@@ -59,8 +58,22 @@ SPECIALIZED void long_product(const Job *job, int64_t index, float *panel, const
         }
     }
 }
-TASK(long_task) { long_product(data, index, scratch, 0); }
-TASK(long_transposed_task) { long_product(data, index, scratch, 1); }
+
+TASK(long_task) {
+    OPEN_JOB;
+    long_product(job, w, part_of(job, index, w->rows), scratch, 0);
+}
+
+TASK(long_transposed_task) {
+    OPEN_JOB;
+    long_product(job, w, part_of(job, index, w->cols), scratch, 1);
+}
+
+/* Returns the count of tasks. */
+static int64_t plan_long(Job *job, int64_t outputs) {
+    job->width = CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, LONG_EXAMPLES)), MR) * MR;
+    return plan_parts(job, outputs, LONG_OUTPUTS, NR);
+}
 
 static int has_plain_examples(const Operand *of) { return has_plain_rows(of) && of->columns.count == 1; }
 
@@ -69,8 +82,6 @@ static int ran_long(Job *job, int transposed) {
     const int64_t outputs = transposed ? job->w.cols : job->w.rows;
     const int fits = job->groups == 1 && !job->taps && has_plain_examples(&job->x) && has_plain_examples(&job->y);
     if (!fits || job->batch < LONG_FEWEST || outputs < 2 * NR) return 0;
-    job->width = CEIL_DIV(CEIL_DIV(job->batch, CEIL_DIV(job->batch, LONG_EXAMPLES)), MR) * MR;
-    run(transposed ? long_transposed_task : long_task, job, plan_parts(job, outputs, LONG_OUTPUTS, NR), tiled_work(job),
-        LONG_DEPTH * (LONG_LD + 8));
+    run(transposed ? long_transposed_task : long_task, job, plan_long(job, outputs), tiled_work(job), LONG_SCRATCH);
     return 1;
 }

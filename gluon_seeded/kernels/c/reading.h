@@ -33,15 +33,18 @@ FUNCTION(read_file) {
 }
 
 FUNCTION(streamed) {
-    PyObject *matrix, *x, *out;
+    PyObject *matrix, *x, *out, *bias;
     long long offset;
     _Atomic int unread = 0;
-    PARSE("OiOOiL", &matrix, &job->w.base.kind, &x, &out, &job->descriptor, &offset);
-    open_entries(call, &job->w, matrix, 0);
-    require(call, job->w.base.kind >= FLOAT32 && job->w.base.kind < KINDS, "unknown kind of base");
-    job->in = READ(call, x, &job->batch, &job->w.cols), job->out = WRITTEN(call, out, &job->batch, &job->w.rows);
-    job->start = offset, job->unread = &unread;
-    PyObject *none = finish(call, loops->streamed, 1);
+    PARSE("OiOOOpiL", &matrix, &job->w.base.kind, &x, &out, &bias, &job->relu, &job->descriptor, &offset);
+    Matrix *w = &job->w;
+    open_entries(call, w, matrix, 0);
+    require(call, w->base.kind >= FLOAT32 && w->base.kind < KINDS, "unknown kind of base");
+    job->x.data = READ(call, x, &job->batch, &w->cols), job->x.columns.stride[0] = w->cols;
+    job->y.data = WRITTEN(call, out, &job->batch, &w->rows), job->y.columns.stride[0] = w->rows;
+    if (bias != Py_None) job->bias = READ(call, bias, &w->rows);
+    job->groups = 1, job->start = offset, job->unread = &unread;
+    PyObject *none = finish(call, loops->streamed, job->batch > 0);
     Py_XDECREF(none);
     return none ? PyBool_FromLong(!unread) : NULL;
 }

@@ -1,70 +1,93 @@
-/* A product for a few examples, with a base in a file. Reading takes most of its time, so a task reads
- * only as many rows as stay in its core's cache, and multiplies them at once. */
+/* Products with a base in a file, for contiguous examples. Each task reads its own rows, which are then
+ * in its core's cache. */
 #include <errno.h>
 #include <unistd.h>
 
-enum { STREAMED_VALUES = 1 << 15 };
+enum { STREAMED_FEW = 8, STREAMED_VALUES = 1 << 16 }; /* up to so many examples, a task takes so many values */
 
-static int read_fully(int descriptor, char *out, int64_t length, int64_t offset) {
+/* Read a part's rows into `room`, and give `w` a base that has them there. Returns 0 if that fails. */
+static int read_part(const Job *job, const Part *part, float *room, Matrix *w) {
+    const int64_t row = w->cols * (w->base.kind == FLOAT32 ? 4 : 2), length = part->count * row;
     for (int64_t done = 0; done < length;) {
-        const ssize_t count = pread(descriptor, out + done, length - done, offset + done);
+        const ssize_t count = pread(job->descriptor, (char *)room + done, length - done, job->start + part->first * row + done);
         if (count > 0) done += count;
-        else if (!count || errno != EINTR) return 0;
+        else if (!count || errno != EINTR) return !(*job->unread = 1);
     }
+    w->base.values = room, w->base.first = part->first * w->cols;
     return 1;
 }
 
 /* Two bfloat16 values fill a float's bits, so x's even and odd places are put apart, by sixteens. */
 static void unzip(const float *x, int64_t n, float *restrict out) {
     int64_t i = 0;
-    for (; i + 16 <= n; i += 16)
+    for (; i < n / 32 * 32; i += 16)
         for (int j = 0; j < 8; j++) out[i + j] = x[i + 2 * j], out[i + 8 + j] = x[i + 2 * j + 1];
     for (; i < n; i++) out[i] = x[i];
 }
 
 static inline float dot_bfloat16(const uint16_t *values, const float *unzipped, int64_t n) {
     typedef uint32_t pairs __attribute__((vector_size(32), aligned(2), may_alias));
-    vec even = {0}, odd = {0};
+    vec sums[4] = {{0}};
     int64_t i = 0;
-    for (; i + 16 <= n; i += 16) {
-        const pairs bits = *(const pairs *)(values + i);
-        even = FMA((vec)(bits << 16), AT(unzipped + i), even);
-        odd = FMA((vec)(bits & 0xFFFF0000), AT(unzipped + i + 8), odd);
-    }
-    even += odd;
-    float sum = SUM(even);
+    for (; i + 32 <= n; i += 32)
+        for (int v = 0; v < 4; v += 2) {
+            const pairs bits = *(const pairs *)(values + i + 8 * v);
+            sums[v] = FMA((vec)(bits << 16), AT(unzipped + i + 8 * v), sums[v]);
+            sums[v + 1] = FMA((vec)(bits & 0xFFFF0000), AT(unzipped + i + 8 * v + 8), sums[v + 1]);
+        }
+    sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    float sum = SUM(sums[0]);
     for (; i < n; i++) sum += bfloat16(values, i) * unzipped[i];
     return sum;
 }
 
-TASK(streamed_task) {
-    OPEN_JOB;
-    const int64_t first = index * job->span, rows = MIN(job->span, w->rows - first), cols = w->cols;
-    const int64_t bytes = w->base.kind == FLOAT32 ? 4 : 2;
-    float *row = scratch, *values = scratch + CEIL_DIV(cols, 16) * 16;
-    if (!read_fully(job->descriptor, (char *)values, rows * cols * bytes, job->start + first * cols * bytes)) {
-        *job->unread = 1;
-        return;
-    }
-    const Base base = {.kind = w->base.kind, .values = values};
-    const int is_direct = job->batch == 1 && base.kind == BFLOAT16 && w->positions; /* the commonest case builds no row */
-    if (is_direct) unzip(job->in, cols, row);
-    for (int64_t i = 0, entry = seek(w, 0, first * cols); i < rows; i++) {
-        const uint64_t start = (first + i) * cols;
-        if (is_direct) {
-            float tracked = 0;
-            EACH_ENTRY(w, entry, start, cols) tracked += w->delta[entry] * job->in[place];
-            job->out[first + i] = dot_bfloat16((const uint16_t *)values + i * cols, row, cols) + tracked;
-            continue;
-        }
-        kinds[base.kind].fill(&base, i * cols, cols, row);
-        if (w->positions) EACH_ENTRY(w, entry, start, cols) row[place] += w->delta[entry];
-        else move_run(w->delta + start, 1, row, 1, cols, 1);
-        for (int64_t j = 0; j < job->batch; j++) job->out[j * w->rows + first + i] = dot(row, job->in + j * cols, cols);
+/* `seek` for a part's first entry. Entries are cold, and usually spread evenly, so it starts from a guess. */
+static int64_t seek_part(const Matrix *w, const Part *part) {
+    const uint64_t start = part->first * w->cols;
+    const int64_t guess = (int64_t)((double)w->count * part->first / w->rows) - 256;
+    return seek(w, w->positions && guess > 0 && position_of(w, guess) < start ? guess : 0, start);
+}
+
+/* One example and a sparse weight in bfloat16, as in generating. It builds no row. */
+static void multiply_directly(const Matrix w, const Part *part, const float *x, float *restrict y, float *unzipped) {
+    unzip(x, w.cols, unzipped);
+    for (int64_t i = 0, entry = seek_part(&w, part); i < part->count; i++) {
+        float tracked = 0;
+        __builtin_prefetch((const char *)w.positions + (entry + 96) * (w.wide ? 8 : 4));
+        __builtin_prefetch(w.delta + entry + 96);
+        EACH_ENTRY(&w, entry, (part->first + i) * w.cols, w.cols) tracked += w.delta[entry] * x[place];
+        y[i] = dot_bfloat16((const uint16_t *)w.base.values + i * w.cols, unzipped, w.cols) + tracked;
     }
 }
 
+TASK(streamed_few_task) {
+    const Job *job = data;
+    Matrix w = job->w;
+    const Part part = part_of(job, index, w.rows);
+    float *row = scratch, *y = job->y.data + part.first;
+    if (!read_part(job, &part, scratch + CEIL_DIV(w.cols, 16) * 16, &w)) return;
+    if (job->batch == 1 && w.base.kind == BFLOAT16 && w.positions) {
+        multiply_directly(w, &part, job->x.data, y, row);
+    } else {
+        for (int64_t i = 0, entry = seek_part(&w, &part); i < part.count; i++) {
+            entry = build(&w, (part.first + i) * w.cols, w.cols, row, entry);
+            for (int64_t j = 0; j < job->batch; j++) y[j * w.rows + i] = dot(row, job->x.data + j * w.cols, w.cols);
+        }
+    }
+    finish_examples(job, &part, y, job->batch);
+}
+
+TASK(streamed_long_task) {
+    const Job *job = data;
+    Matrix w = job->w;
+    const Part part = part_of(job, index, w.rows);
+    if (read_part(job, &part, scratch + LONG_SCRATCH, &w)) long_product(job, &w, part, scratch, 0);
+}
+
 static void streamed(Job *job) {
-    job->span = MAX(1, STREAMED_VALUES / job->w.cols);
-    run(streamed_task, job, CEIL_DIV(job->w.rows, job->span), tiled_work(job), (job->span + 1) * job->w.cols + 16);
+    const int64_t rows = job->w.rows, cols = job->w.cols, is_long = job->batch > STREAMED_FEW;
+    job->width = job->batch;
+    const int64_t tasks = is_long ? plan_long(job, rows) : plan_parts(job, rows, CEIL_DIV(STREAMED_VALUES, cols), 1);
+    run(is_long ? streamed_long_task : streamed_few_task, job, tasks, tiled_work(job),
+        (is_long ? LONG_SCRATCH : cols + 16) + CEIL_DIV(job->span * cols, job->w.base.kind == FLOAT32 ? 1 : 2));
 }
