@@ -37,7 +37,7 @@ from common import (
 )
 from finetune import example
 
-RANK, PROMPT, NEW_TOKENS, HELD_OUT = 8, 16, 32, 8192
+RANK, PROMPT, NEW_TOKENS, HELD_OUT = 8, 16, 64, 8192
 TITLES = {"lora": "LoRA, peft", "ours": "gluon_seeded"}
 RATES = {"lora": [5e-4, 1e-3, 2e-3], "ours": [5e-4, 1e-3, 2e-3]}
 BILLION = {

@@ -80,5 +80,5 @@ def download(model: str) -> Path:
 
 def draw(scores: np.ndarray) -> int:
     """One of the 40 likeliest tokens, at a temperature of 0.8."""
-    best = np.argpartition(scores, -min(40, len(scores)))[-40:]
+    best = np.flatnonzero(scores >= np.partition(scores, last := -min(40, len(scores)))[last])
     return int(best[np.argmax(scores[best] / 0.8 + np.random.gumbel(size=len(best)))])

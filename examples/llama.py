@@ -40,8 +40,9 @@ def projections(config: Config, **shapes: tuple[int, int]) -> gluon.Block:
 
 
 class Layer(gluon.Block):
-    def __init__(self, config: Config, window: int | None) -> None:
+    def __init__(self, config: Config, window: int | None, recompute: bool) -> None:
         super().__init__()
+        self.options = {"residual": True, "recompute": recompute}
         width, heads, size = config.width, (config.heads, config.key_heads), config.head_size
         (queries, keys), wide = ((width, count * size) for count in heads), (width, config.hidden)
         self.input_layernorm = gs.nn.RMSNorm(config.epsilon, in_channels=width)
@@ -55,17 +56,17 @@ class Layer(gluon.Block):
         a, m = self.self_attn, self.mlp
         attention = self.input_layernorm, (a.q_proj, a.k_proj, a.v_proj), self.attend, a.o_proj
         mlp = self.post_attention_layernorm, (m.gate_proj, m.up_proj), self.activate, m.down_proj
-        x = gs.nn.chain(x, *attention, residual=True, cache=cache)
-        return gs.nn.chain(x, *mlp, residual=True)
+        x = gs.nn.chain(x, *attention, cache=cache, **self.options)
+        return gs.nn.chain(x, *mlp, **self.options)
 
 
 class Llama(gluon.Block):
     """From (batch, time) ids to the inputs of `lm_head`. Its parts have transformers' names."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, recompute: bool = True) -> None:
         super().__init__()
         self.embed_tokens, self.layers = nn.Embedding(config.words, config.width), nn.Sequential()
-        self.layers.add(*(Layer(config, window) for window in config.windows))
+        self.layers.add(*(Layer(config, window, recompute) for window in config.windows))
         self.norm = gs.nn.RMSNorm(config.epsilon, in_channels=config.width)
         tie = self.embed_tokens.params if config.is_tied else None
         self.lm_head = nn.Dense(config.words, None, False, False, in_units=config.width, params=tie)
@@ -82,11 +83,8 @@ def published_name(name: str) -> str:
 
 
 def load(folder: Path, budget: float, recompute: bool = True, seed: int = 0) -> Llama:
-    net = Llama(read_config(folder))
-    gs.convert(net, budget, seed, base=folder, rename=published_name, targets="all-linear")
-    for layer in net.layers if recompute else ():
-        gs.recompute(layer)
-    return net
+    net = Llama(read_config(folder), recompute)
+    return gs.convert(net, budget, seed, base=folder, rename=published_name, targets="all-linear")
 
 
 def trainer_for(net: Llama, rate: float, steps: int) -> gs.Trainer:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Union
 
 import mxnet as mx
-from mxnet import gluon, nd
+from mxnet import autograd, gluon, nd
 
 from .. import ops, tape
 from .._mx import arrays, layers
 from ..ops.normalization import LINEAR
 from ..tape import Op, Shape
 from .attention import Attention, KeyValueCache
-from .fused import are_plain, bare_op, classic
+from .fused import bare_op, classic
 from .gating import GatedActivation
 from .normalization import LayerNorm, RMSNorm
 
@@ -24,6 +24,7 @@ def chain(
     x: nd.NDArray,
     *steps: Step,
     residual: bool = False,
+    recompute: bool = False,
     mask: nd.NDArray | None = None,
     cache: KeyValueCache | None = None,
 ) -> nd.NDArray:
@@ -31,6 +32,7 @@ def chain(
 
     A tuple of blocks all get the same input, and the next step gets their results as its arguments.
     An `Attention` also gets `mask` and `cache`. With `residual`, `x` is added to the result.
+    With `recompute`, the steps before the last Dense layer keep nothing, and run again in backward.
 
     >>> import gluon_seeded as gs
     >>> gate, up, down = (gs.nn.Dense(units) for units in (64, 64, 16))
@@ -45,9 +47,12 @@ def chain(
     attends = sum(isinstance(step, Attention) for step in steps)
     if (mask is not None and not attends) or (cache is not None and attends != 1):
         raise ValueError("chain: a mask needs an Attention step, and a cache exactly one")
-    if are_plain(x) and (series := _series(steps, shape := x.shape, x.ctx, mask, cache)):
+    shape, ctx = (x.shape, x.ctx) if arrays.is_plain(x) else ((), None)
+    if shape and all(shape) and (series := _series(steps, shape, ctx, mask, cache)):
         adds = residual and isinstance(series[-1], ops.Dense) and series[-1].shapes[0] == shape
-        y = tape.run(ops.with_shortcut(series) if adds else series, classic(x), matrix=True)[0]
+        series = ops.recomputed(series) if recompute and autograd.is_recording() else series
+        series = ops.with_shortcut(series) if adds else series
+        (y,) = tape.run(series, classic(x), ctx=ctx, matrix=True)
         return x + arrays.flavoured(y) if residual and not adds else arrays.flavoured(y)
     given = [x]
     for step in steps:

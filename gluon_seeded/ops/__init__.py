@@ -16,7 +16,7 @@ from .layout import Reshape, in_series
 from .normalization import BatchNorm, LayerNorm, RmsNorm
 from .pooling import max_pool
 from .recurrence import Cell, recurrence, unstack
-from .shortcut import with_shortcut
+from .series import recomputed, with_shortcut
 from .variational import kl_divergence, variance
 from .window import Window
 
@@ -43,6 +43,7 @@ __all__ = [
     "in_series",
     "kl_divergence",
     "max_pool",
+    "recomputed",
     "recurrence",
     "unstack",
     "variance",

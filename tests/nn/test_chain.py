@@ -1,12 +1,14 @@
 """`gs.nn.chain`, against calling the same layers of a stock net one by one."""
 
+import functools
+
 import pytest
 from helpers import assert_close, assert_twins, copy_into, noise, perturb
 
 import gluon_seeded as gs
 
 import mxnet as mx
-from mxnet import gluon, nd
+from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 X, MASK = noise(2, 5, 8), nd.array([[[1, 0, 1, 1, 1]]])
@@ -25,9 +27,10 @@ class Layer(gluon.HybridBlock):
     def hybrid_forward(self, F, x, mask):
         if self.chains:
             steps = self.first, (self.q, self.k, self.v), self.attend, self.o
-            x = gs.nn.chain(x, *steps, mask=mask, residual=True)
-            x = gs.nn.chain(x, self.second, (self.gate, self.up), self.act, self.down)
-            return gs.nn.chain(gs.nn.chain(x, self.o, residual=True), self.second, residual=True)
+            chain = functools.partial(gs.nn.chain, recompute=self.chains == "recomputed")
+            x = chain(x, *steps, mask=mask, residual=True)
+            x = chain(x, self.second, (self.gate, self.up), self.act, self.down)
+            return chain(chain(x, self.o, residual=True), self.second, residual=True)
         y = self.first(x)
         y = self.second(x + self.o(self.attend(self.q(y), self.k(y), self.v(y), mask)))
         x = self.down(self.act(self.gate(y), self.up(y)))
@@ -35,11 +38,11 @@ class Layer(gluon.HybridBlock):
         return x + self.second(x)
 
 
-def twins():
-    net = gs.convert(Layer(chains=True), 0.3)
+def twins(chains="kept"):
+    net = gs.convert(Layer(chains), 0.3)
     net.initialize(mx.init.Normal(0.5))
     net(X, MASK)
-    (stock := copy_into(Layer(chains=False), perturb(net))).hybridize()
+    (stock := copy_into(Layer(chains=None), perturb(net))).hybridize()
     return net, stock
 
 
@@ -49,17 +52,36 @@ def check(net, stock, **more):
 
 @pytest.mark.parametrize("frozen", ["", "q k v gate", "first q k v o second up"])
 @pytest.mark.parametrize("input_grad", [True, False])
-def test_each_chain_is_one_node(nodes, sharing, frozen, input_grad):
-    net, stock = twins()
+@pytest.mark.parametrize("chains", ["kept", "recomputed"])
+def test_each_chain_is_one_node(nodes, sharing, chains, frozen, input_grad):
+    net, stock = twins(chains)
     for name in frozen.split():
         getattr(net, name).collect_params().setattr("grad_req", "null")
     check(net, stock, input_grad=input_grad, passes=2)
     assert len(nodes) == 2 * 4
 
 
-def test_recomputed():
-    net, stock = twins()
+@pytest.mark.parametrize("chains", ["kept", "recomputed"])
+def test_in_a_recomputed_block(sharing, chains):
+    net, stock = twins(chains)
     check(gs.recompute(net), stock)
+
+
+@pytest.mark.parametrize("bits", [32, 4])
+def test_recomputed_chains_keep_every_second_input_and_change_no_gradient(sharing, bits):
+    net, found = twins()[0], []
+    for recompute in (False, True):
+        gs.compress_activations(net, bits if recompute else 32)
+        with autograd.record():
+            x = noise(8, 5, 8)
+            for _ in range(4):
+                steps = net.second, (net.gate, net.up), net.act, net.down
+                x = gs.nn.chain(x, *steps, residual=True, recompute=recompute)
+        x.backward(retain_graph=True)
+        x.backward()
+        found.append(nd.concat(net.gate.weight.grad(), net.second.gamma.grad(), dim=0))
+    assert gs.summary(net).activation_bytes == 2 * 4 * x.size
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("name", ["first", "k", "attend", "o"])
