@@ -98,7 +98,6 @@ def ours(run: Run) -> Model:
 
 def lora(run: Run) -> Model:
     """With no steps to take, it is the plain model, which is faster than one with adapters."""
-    import peft
     import torch
     import transformers
 
@@ -108,6 +107,8 @@ def lora(run: Run) -> Model:
     if run.recompute:
         net.gradient_checkpointing_enable({"use_reentrant": False})
     if run.steps:
+        import peft
+
         net = peft.get_peft_model(net, peft.LoraConfig(r=RANK, target_modules="all-linear")).train()
         adam = torch.optim.Adam(
             [p for p in net.parameters() if p.requires_grad], run.rate, fused=True

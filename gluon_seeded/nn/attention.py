@@ -100,6 +100,8 @@ class Attention(Fused):
     def op(self, shapes: list[Shape], mask: nd.NDArray | None, cache: KeyValueCache | None) -> Op:
         if cache is not None and autograd.is_recording():
             raise ValueError(f"{self.name}: a cache is for use outside autograd.record()")
+        if not (mask is None or isinstance(mask, nd.NDArray)):
+            raise TypeError(f"{self.name}: the mask must be an NDArray, not {type(mask).__name__}")
         shape = self._result_shape(shapes, mask, cache)
         reach = sys.maxsize // 2 if self.window is None else self.window - 1
         scale = (shape[2] // self.heads) ** -0.5 if self.scale is None else self.scale
@@ -154,10 +156,13 @@ class Attention(Fused):
         shown = lead <= 0 if self.causal else lead.ones_like()
         if self.window is not None:
             shown = shown * (lead.abs() < self.window)
-        if mask is not None:
-            shown = F.broadcast_mul(shown, classic(mask).astype("float32").expand_dims(1) != 0)
         scores = F.batch_dot(q, k, transpose_b=True)
         shown = F.BlockGrad(F.broadcast_like(shown, scores))
+        if mask is not None:
+            wanted = F.BlockGrad(classic(mask).expand_dims(1))
+            shown = F.where(
+                F.broadcast_like(wanted, F.BlockGrad(scores)), shown, shown.zeros_like()
+            )
         shares = F.where(shown, scores, scores.zeros_like() - 1e30).softmax() * shown
         return F.batch_dot(shares, v).swapaxes(1, 2).reshape((0, 0, -3))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import kernels
-from ..core import Matrix
+from ..core import Matrix, Seeded
 from ..core.sources import Shelf, Source
 from ..kernels import paging, spans
 from ..kernels.interface import LOWEST, count_below
@@ -85,7 +85,8 @@ class _Logits:
         step = max(_FEWEST_ROWS, paging.PAGE // max(self.x.shape))
         room = buffers.empty((min(step, span.stop - span.start), len(self.labels)))
         for rows in spans(span.start, span.stop, step) if len(self.labels) else ():
-            page, tile = self.w.page(rows), room[: rows.stop - rows.start]
+            w, tile = self.w, room[: rows.stop - rows.start]
+            page = _in_rows(w, w.delta, rows)[0] if kernels.is_sparse(w) else w.page(rows)
             kernels.matmul(page, self.x, tile, bias=None if self.bias is None else self.bias[rows])
             yield rows, page, tile
 
@@ -154,10 +155,10 @@ class _BiasGradient(Source):
 
 
 def _in_rows(w: Matrix, out: np.ndarray, rows: slice) -> tuple[Matrix, np.ndarray]:
-    """The entries of these rows as a matrix of their own, and their part of `out`."""
+    """The entries of these rows on a base of zero, and their part of `out`."""
     start, positions = rows.start * w.cols, w.positions
     entries = slice(*count_below(positions, np.array([start, rows.stop * w.cols])))
     if positions is not None:
         positions = positions[entries] - positions.dtype.type(start)
     shape = rows.stop - rows.start, w.cols
-    return Matrix(w.base, shape, positions, w.delta[entries]), out[entries]
+    return Matrix(Seeded.constant(0.0), shape, positions, w.delta[entries]), out[entries]

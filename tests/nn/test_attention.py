@@ -132,6 +132,18 @@ def test_a_cache_gives_what_the_whole_sequence_does(kind):
     assert len(cache) == 12
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mask_of_integers(dtype):
+    settings, mask = SETTINGS["decoder"], nd.array([[[1, 0, 2, 1, 1, 0, 1]]], dtype="int32")
+
+    def call(*given):
+        return layer(settings)(*(x.astype(dtype) for x in given), mask).astype("float32")
+
+    check(call, settings, *inputs(settings), mask)
+    with pytest.raises(TypeError, match="must be an NDArray"):
+        layer(settings)(*inputs(settings), mask.asnumpy())
+
+
 def test_numpy_arrays():
     x = noise(2, 5, 3 * SIZE)
     with mx.util.np_shape(True), mx.util.np_array(True):

@@ -78,11 +78,11 @@ def test_gated_activation(name, truth, count, dtype):
     assert_twins(gated, stock, *noise(count, 4, 9), call=call)
 
 
-@pytest.mark.parametrize("budget", [0.1, 1.0])
+@pytest.mark.parametrize(("budget", "scale"), [(0.1, 0.5), (1.0, 0.5), (0.1, 0)])
 @pytest.mark.parametrize("frozen", [(), ("weight",), ("bias",), ("weight", "bias")])
-def test_cross_entropy(backend, budget, frozen):
+def test_cross_entropy(backend, budget, scale, frozen):
     head = gs.nn.Dense(WORDS, flatten=False, in_units=WIDTH, budget=budget)
-    head.initialize(mx.init.Normal(0.5))
+    head.initialize(mx.init.Normal(scale) if scale else mx.init.Zero())
     stock = copy_into(nn.Dense(WORDS, flatten=False, in_units=WIDTH), perturb(head))
     for name in frozen:
         getattr(head, name).grad_req = "null"
