@@ -93,6 +93,20 @@ def test_cross_entropy(backend, budget, scale, frozen):
     assert_twins(head, stock, noise(2, 20, WIDTH), call=call)
 
 
+def test_the_whole_gradient_of_a_head_outlasts_an_update():
+    head, x = gs.nn.Dense(WORDS, flatten=False, in_units=WIDTH, budget=0.1), noise(2, 20, WIDTH)
+    head.initialize(mx.init.Normal(0.5))
+    stock = copy_into(nn.Dense(WORDS, flatten=False, in_units=WIDTH), head)
+    head.weight.slice.capture.request(head)
+    with autograd.record():
+        loss = gs.nn.cross_entropy(head, x, LABELS) + stock_loss(stock, x, LABELS)
+    loss.backward()
+    w, tile = head.weight.slice.matrix, np.zeros((200, WIDTH), "f")
+    w.delta[:] = 1
+    head.weight.slice.capture.sources()[0].add_to(w, np.arange(50, 250), tile)
+    assert_close(tile, stock.weight.grad()[50:250])
+
+
 def test_cross_entropy_that_ignores_every_label():
     head, x = gs.nn.Dense(WORDS, budget=0.1), noise(3, WIDTH)
     head.initialize()
