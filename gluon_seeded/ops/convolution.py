@@ -1,4 +1,4 @@
-"""Convolutions and their transposes: products with an unfolded view, or a loop for each channel."""
+"""Convolutions and their transposes: products with patches, or a loop for each channel."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ def convolution(
     image, grid = (out, shape[2:]) if transposed else (shape, space)
     plan = unfolding(window, image, grid, kernels.is_sparse(weight.matrix))
     is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
-    by_channel = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
-    kind = _Depthwise if by_channel else _Transposed if transposed else _Convolution
+    has_own_loop = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
+    kind = _Depthwise if has_own_loop else _Transposed if transposed else _Convolution
     op = kind(out, [weight] if bias is None else [weight, bias], window, plan, relu)
-    op.batch_last = plan.batch_last and not by_channel
+    op.batch_last = plan.batch_last and not has_own_loop
     return op
 
 
@@ -124,9 +124,8 @@ class _Transposed(_Convolution):
             self._gather(call, heads, dx)
         if not call.learns[0]:
             return None
-        return Outer(
-            plan.by_channel(call.saved.x.load()), plan.features(heads), self._window.groups
-        )
+        x = plan.by_channel(call.saved.x.load())
+        return Outer(x, plan.features(heads), self._window.groups)
 
 
 class _Depthwise(_Convolution):

@@ -110,7 +110,10 @@ class _Patches:
 
 @functools.lru_cache(maxsize=1024)
 def unfolding(window: Window, image: Shape, grid: Shape, is_sparse: bool = False) -> Unfolding:
-    """`image` is a whole shape, with its batch and channels, and `grid` only the places."""
+    """`image` is a whole shape, with its batch and channels, and `grid` only the places.
+
+    `is_sparse` says that the products are, and so need not unfold. It only chooses the layout.
+    """
     batch, channels, *space = image
     padded = [n + 2 * p for n, p in zip(space, window.pad)]
     taps = math.prod(window.kernel)

@@ -24,7 +24,7 @@ typedef float broad __attribute__((vector_size(4 * BROAD), aligned(4), may_alias
 #define REGISTERS 16
 #endif
 
-/* A `slim` vector is as much of a `vec` as fits in a register. */
+/* A `slim` vector is as much of a `vec` as fits in a register. It is for data that come in eights. */
 #if BROAD < 8
 #define SLIM BROAD
 #define SLIM_FMA BROAD_FMA
