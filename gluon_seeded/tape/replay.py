@@ -17,7 +17,7 @@ from ..weight import SeededWeight
 from . import accounts, buffers, inputs, layouts, runs, trees
 from .release import made_since
 from .runs import Arguments, Run, are_alike, fingerprints
-from .statistics import Place, Statistic, swapped
+from .statistics import Place, Statistic, baton, swapped
 
 # Branches of a net may run back at once, and share Parameters. A replay waits for those inside it,
 # so each depth has its own lock.
@@ -104,12 +104,18 @@ class Replay:
         if any(topology.needs_gradient(older[entry]) for entry in others):
             raise NotReplayable(
                 f"{self._name} is recomputed, but uses an array with a gradient that is neither "
-                "its argument nor its Parameter. Pass that as an argument."
+                "its argument nor its Parameter. Pass that as an argument. If the block keeps it "
+                "from call to call, as ZoneoutCell does, recompute its child (`base_cell`) "
+                "instead, or a block that makes all its calls."
             )
         self._fingerprints, until = fingerprints(outputs), topology.now()
         are_viewable = list(map(layouts.is_viewable, outputs))
         cut = [array.detach() for array in outputs]
         sources = [*self._sources, *(graph.brought(variable, self._ctx) for variable in variables)]
+        # A baton needs a gradient, so it must not be the only input that does.
+        may_move = self._statistics() and not runs.is_in_first()
+        if may_move and any(map(topology.needs_gradient, older.values())):
+            sources.append(baton(self._ctx, runs.depth()))
         bulking.avoid_in_next_pass()
         self._until, self._after_pass = until, graph.record_nested(sources, cut, self._backward)
         if self._statistics():

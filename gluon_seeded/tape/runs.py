@@ -29,6 +29,7 @@ _SCALARS = Number, str, np.bool_, type(None)
 
 class _Thread(threading.local):
     depth = 0
+    is_first = False
 
 
 _thread = _Thread()
@@ -37,6 +38,11 @@ _thread = _Thread()
 def depth() -> int:
     """How many such runs this thread is inside of."""
     return _thread.depth
+
+
+def is_in_first() -> bool:
+    """Whether the innermost is a first run, whose graph is about to be cut away."""
+    return _thread.is_first
 
 
 class Run:
@@ -70,7 +76,7 @@ class Run:
         if will_try:
             self._older, self._state = _live_arrays(), self._own_arrays()
         self._since, ours = topology.now(), graph.count_recorded()
-        with self._seeded() as self.charges:
+        with self._seeded(is_first=True) as self.charges:
             results = self._function(*given[0], **given[1])
             for each in self.statistics:
                 each.after_first_run()
@@ -93,18 +99,20 @@ class Run:
                 stack.callback(mx.random.seed, derive_seed(self._seed, "after") % 2**31, self._ctx)
             np.random.set_state(self._generators[0])
             random.setstate(self._generators[1])
-            with self._seeded():
+            with self._seeded(is_first=False):
                 return self._function(*given[0], **given[1])
 
     @contextlib.contextmanager
-    def _seeded(self) -> Iterator[list[accounts.Entry]]:
+    def _seeded(self, is_first: bool) -> Iterator[list[accounts.Entry]]:
         mx.random.seed(self._seed % 2**31, self._ctx)  # MXNet cannot save its generator's state
         _thread.depth += 1
+        outer, _thread.is_first = _thread.is_first, is_first
         try:
             with accounts.held_back() as charges:
                 yield charges
         finally:
             _thread.depth -= 1
+            _thread.is_first = outer
 
     def repeats(self, given: Arguments, results: object) -> bool:
         """Whether the first run left only its results behind, and a second gives the same."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, NamedTuple
@@ -30,6 +31,21 @@ def swapped(swaps: Iterable[tuple[Place, nd.NDArray]]) -> Iterator[None]:
             stack.callback(owner.__setitem__, number, owner[number])
             owner[number] = arrays.flavoured(array)
         yield
+
+
+def baton(ctx: mx.Context, depth: int) -> nd.NDArray:
+    """An input that has nodes run back in the order of MXNet's own operators, and not of threads.
+
+    The engine orders the writers of one array, and all batons have the same as their gradient.
+    A replay waits for those inside it, so each depth has its own.
+    """
+    autograd.mark_variables([leaf := nd.empty(1, ctx)], [_batons_gradient(ctx, depth)])
+    return leaf
+
+
+@functools.cache
+def _batons_gradient(ctx: mx.Context, depth: int) -> nd.NDArray:
+    return nd.zeros(1, ctx)
 
 
 class Statistic:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -148,3 +149,71 @@ def test_deferred_layers_before_dropout_and_an_infinite_mask():
     gs.recompute(net).initialize()
     assert 0 < np.count_nonzero(gradients(net, lambda net, x: net(x[:1]))[2].asnumpy()) < 50
     assert net.mask.data().asscalar() == -np.inf
+
+
+class Late(gluon.Block):
+    """Its gradient arrives late, so that another call's may overtake it."""
+
+    def forward(self, x):
+        class Wait(autograd.Function):
+            def forward(self, x):
+                return x.copy()
+
+            def backward(self, dy):
+                time.sleep(0.1)
+                return dy
+
+        return Wait()(x)
+
+
+@pytest.mark.parametrize("kind", ["seeded", "stock", "nested"])
+@pytest.mark.parametrize("late", [0, 1])
+def test_independent_calls_move_statistics_as_without_it(kind, late):
+    def statistics(recomputes):
+        block = nn.Sequential()
+        block.add(nn.Dense(4, in_units=3), nn.BatchNorm(momentum=0.5, in_channels=4))
+        (block if kind == "stock" else gs.convert(block, 1.0)).initialize(mx.init.One())
+
+        class Pair(gluon.Block):
+            def forward(self, *xs):
+                ys = [self.block(x) for x in xs]
+                ys[late] = Late()(ys[late])
+                return ys[0] * ys[1]
+
+        pair = Pair()
+        pair.block = block
+        for each in [block, pair][: recomputes * (1 + (kind == "nested"))]:
+            gs.recompute(each)
+        with autograd.record():
+            y = pair(noise(5, 3), 3 + 2 * noise(5, 3, seed=1))
+        y.backward()
+        return values(block[1])
+
+    for ours, theirs in zip(statistics(True), statistics(False)):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("part", ["its child", "a block that makes all its calls"])
+def test_a_cell_that_carries_its_output_is_refused_with_advice_that_works(part):
+    class Unrolling(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.cell = gluon.rnn.ZoneoutCell(gs.rnn.GRUCell(4, input_size=3, seed=0), 0.5)
+            self.initialize()
+
+        def forward(self, x):
+            return self.cell.unroll(3, x, merge_outputs=True)[0]
+
+    def gradient(net):
+        (x := noise(2, 3, 3)).attach_grad()
+        with autograd.record(train_mode=False):
+            y = net(x)
+        y.backward(train_mode=False)
+        return x.grad
+
+    refused, net = Unrolling(), Unrolling()
+    gs.recompute(refused.cell)
+    with pytest.raises(ValueError, match=f"ZoneoutCell.*{part}"):
+        gradient(refused)
+    gs.recompute(net.cell.base_cell if part == "its child" else net)
+    assert_close(gradient(net), gradient(Unrolling()))
