@@ -149,8 +149,11 @@ class Step(NamedTuple):
     """A factor for the whole update."""
 
 
-def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
-    """Put an update into the deltas, each entry's as if the optimizer had counted its own steps."""
+def commit(optimizer: opt.Optimizer, step: Step, keep: float, undecayed: np.ndarray | None) -> None:
+    """Put an update into the deltas, each entry's as if the optimizer had counted its own steps.
+
+    The old deltas are multiplied by `keep`, except those of the sorted entries in `undecayed`.
+    """
     w = step.weight.matrix
     if isinstance(optimizer, opt.Nadam):
         _redo_nadam(optimizer, step)
@@ -159,7 +162,12 @@ def commit(optimizer: opt.Optimizer, step: Step, keep: float) -> None:
         lost &= step.weight.gradient() == 0
         step.updated[lost] = kernels.tracked_values(w)[lost]
     gains = age_gains(optimizer, step.updates, step.gain)
+    if undecayed is not None:
+        own = undecayed[slice(*undecayed.searchsorted([step.start, step.start + len(step.ages)]))]
+        decay = w.delta[own] - w.delta[own] * np.float32(keep)
     kernels.commit(w, step.updated, step.ages, gains, keep, step.start)
+    if undecayed is not None:
+        w.delta[own] += decay
     if isinstance(optimizer, opt.FTML) and (len(gains) > 1 or step.gain != 1 or keep < 1):
         # Its state implies a value, -z / d, and would pull the weight back to the uncorrected one.
         d, _, z = step.state

@@ -19,6 +19,7 @@ from .._mx import arrays
 from .._mx import trainer as private
 from ..core.columns import PART
 from ..kernels import TILE, spans
+from ..weight import added_rows
 from . import optimizers
 from .adapting import Adaptation
 from .calls import Calls
@@ -52,15 +53,19 @@ class SliceUpdates:
         self._alike: dict[tuple, list[Entries]] = {}
         self._queued: list[tuple[_Piece, list[nd.NDArray]]] = []
         self._live: dict[Entries, np.ndarray] = {}
+        self._undecayed: dict[Entries, np.ndarray] = {}
 
     def add(self, entries: Entries) -> None:
         """Update a weight, now or at the latest in `finish`."""
         optimizer, weight = self._optimizer, entries.weight
         if self._adaptation and (entries.positions is not None or weight.allowance.surplus):
             entries.note_gradient(self._step)
+        if self._delta_decay and len(vectors := added_rows.vector_entries(weight)):
+            self._undecayed[entries] = vectors  # their deltas hold more than what they learned
         if weight.lazy_rows and optimizers.is_lazy(optimizer):
             self._live[entries] = _in_rows_with_gradient(entries)
-        if optimizers.is_stock_adam(optimizer) and entries not in self._live:
+        is_uniform = entries not in self._live and entries not in self._undecayed
+        if optimizers.is_stock_adam(optimizer) and is_uniform:
             self._adam(entries)
         elif optimizers.is_plain(optimizer):
             shown, counts = optimizer.param_dict[entries.index], private.update_counts(optimizer)
@@ -182,7 +187,7 @@ class SliceUpdates:
             updates,
             gain,
         )
-        optimizers.commit(self._optimizer, step, keep)
+        optimizers.commit(self._optimizer, step, keep, self._undecayed.get(entries))
         if wd:
             self._note_decay(entries, span, state, lr * gain, wd, keep)
 

@@ -35,6 +35,23 @@ def first_added(weight: Weight) -> int | None:
     return first if first is not None and first < w.rows else None
 
 
+def vector_entries(weight: Weight) -> np.ndarray:
+    """The entries of the rows that started from vectors: the added ones that are tracked in full.
+
+    A file of seeds does not say which rows were added. But only vectors pin a weight without `track`.
+    """
+    w = weight.slice.matrix
+    first = w.base.rows
+    if first is None and w.pinned:
+        first = 0 if weight.settings.track is None else weight.rows_before_resize
+    if first is None or first >= w.rows:
+        return np.empty(0, np.int64)
+    if w.positions is None:
+        return np.arange(first * w.cols, w.size)
+    edges = w.entries_before(np.arange(first, w.rows + 1) * w.cols)
+    return np.add.outer(edges[:-1][np.diff(edges) == w.cols], np.arange(w.cols)).ravel()
+
+
 def taller(weight: Weight, rows: int, vectors: np.ndarray | None) -> Matrix | None:
     """Its values with more rows, or None if it has none yet. `vectors` are for the new rows."""
     shape = (rows, *weight.shape[1:])

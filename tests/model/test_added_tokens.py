@@ -267,3 +267,25 @@ def test_ctrl_c_waits_until_layers_and_weights_agree(call, monkeypatch):
         else:
             net.embed_tokens.resize(WORDS + 4, VECTORS)
     assert_close(net(ALL), grown(ALL))
+
+
+@pytest.mark.filterwarnings("ignore:The file's budget")
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "adagrad"])
+@pytest.mark.parametrize("build", [on_base, seeded])
+def test_delta_decay_spares_the_vectors_also_after_resuming(build, optimizer):
+    publish(Decoder(False, bias=True))
+    net, resumed = build(False), build(False)
+    old = table(fit(net))
+    net.embed_tokens.resize(WORDS + 4, VECTORS)
+    if build is seeded:  # built at the new size, so that only the file tells of the vectors
+        resumed.embed_tokens = nn.Embedding(WORDS + 4, WIDTH)
+        gs.convert(resumed, 0.2)
+    gs.save_checkpoint("grown", net)
+    gs.load_checkpoint("grown", resumed)
+    for each in (net, resumed):
+        rates = {"learning_rate": 0.01}
+        fit(each, gs.Trainer(each.collect_params(), optimizer, rates, delta_decay=50), 2, IDS * 0)
+        assert_close(table(each)[WORDS:], VECTORS)
+    assert_arrays_equal(arrays_of(resumed), arrays_of(net))
+    first = table(build(False))
+    assert_close((table(net)[:WORDS] - first)[1:], (old - first)[1:] / 4)
