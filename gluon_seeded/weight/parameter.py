@@ -127,7 +127,8 @@ class SeededWeight(parameter.Virtual):
         """Build a copy of the whole tensor. Under `record()` its gradient goes to the slice."""
         if containers.only_sizes_are_wanted():
             return SimpleNamespace(size=self.slice.matrix.size)
-        return materialize.copy_for_user(self, ctx)
+        rebasing.note_read(self, copy := materialize.copy_for_user(self, ctx))
+        return copy
 
     def list_data(self) -> list[nd.NDArray]:
         return [self.data(ctx) for ctx in self.slice.contexts]
@@ -146,6 +147,7 @@ class SeededWeight(parameter.Virtual):
             borrowed = self.borrowed_for(matrix)
             self._note_multiple(matrix)
             self._note_values(matrix)
+            self.loads += matrix.base.tensor is not self._slice.matrix.base.tensor
             self._slice.assign(matrix)
             self.peers.release(borrowed, self)
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..core import Matrix, edits
+from ..core import Base, Matrix, edits
 from . import thawing
 
 
@@ -87,10 +87,13 @@ def unite(weights: Iterable[Member]) -> None:
             shared.add(weight)
 
 
-def holding(weight: Member, values: np.ndarray) -> Matrix:
-    """A matrix of these values, with at least as many entries as the weight has now."""
+def holding(weight: Member, values: np.ndarray, base: Base | None = None) -> Matrix:
+    """A matrix of these values, with at least as many entries as the weight has now.
+
+    It is on `base`, or else on the weight's own.
+    """
     w = weight.slice.read()
-    needed = edits.describing(w, values)
+    needed = edits.describing(w._replace(base=base or w.base), values)
     missing, count = np.setdiff1d(needed.indices, w.indices, True), len(needed.delta)
     # An earlier state may need entries that selection has since given to another weight.
     if len(missing) and (

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
+from collections import deque
 
 import numpy as np
 
-from .._mx import params_files, toolkit
+from mxnet import autograd, nd
+
+from .._mx import arrays, params_files, toolkit
 from ..core import Base, Matrix, Seeded, Stored, edits
 from ..files import bases, models
 from . import pool
@@ -19,6 +22,9 @@ NOTICE = (
 )
 _former: weakref.WeakKeyDictionary[pool.Member, Base] = weakref.WeakKeyDictionary()
 """The bases that a toolkit's `set_data` has replaced. It may bring their values back."""
+_read: weakref.WeakKeyDictionary[pool.Member, deque[int]] = weakref.WeakKeyDictionary()
+"""Hashes of the latest values that a toolkit has read. Only they tell a snapshot from an average."""
+_REMEMBERED = 1000
 
 
 def base_of(name: str, values: np.ndarray, seed: int, source: str = bases.GIVEN) -> Base:
@@ -33,10 +39,23 @@ def is_untrained(weight: pool.Member) -> bool:
     return not weight.is_ready or not weight.slice.read().delta.any()
 
 
+def note_read(weight: pool.Member, values: nd.NDArray) -> None:
+    """A toolkit may keep what `data()` gives it between passes, and bring it back."""
+    if toolkit.is_running() and not autograd.is_recording():
+        hashes, own = _read.setdefault(weight, deque(maxlen=_REMEMBERED)), _hash(values.asnumpy())
+        if own not in hashes:
+            hashes.append(own)
+
+
+def _hash(values: np.ndarray) -> int:
+    return hash(arrays.checksum(np.ascontiguousarray(values, np.float32)))
+
+
 def holding(weight: pool.Member, values: np.ndarray) -> Matrix:
     """Dense values for a weight that tracks only some. It takes a base only where that is meant."""
     if toolkit.is_running() and weight.is_ready and not params_files.is_loading():
-        return _within_own_entries(weight, values) or starting_from(weight, values)
+        found = _within_own_entries(weight, values) or _as_snapshot(weight, values)
+        return found or starting_from(weight, values)
     try:
         if weight.is_ready:
             return pool.holding(weight, values)
@@ -89,4 +108,13 @@ def _within_own_entries(weight: pool.Member, values: np.ndarray) -> Matrix | Non
         needed = edits.describing(w._replace(base=base), values)
         if w.tracks(needed.indices).all():
             return edits.at_positions(needed, w.indices)
+    return None
+
+
+def _as_snapshot(weight: pool.Member, values: np.ndarray) -> Matrix | None:
+    """The weight's own earlier values take their entries back, as they do outside a toolkit."""
+    if _hash(values) in _read.get(weight, ()):
+        for base in filter(None, (_former.get(weight), weight.slice.matrix.base)):
+            with contextlib.suppress(ValueError):
+                return pool.holding(weight, values, base)
     return None

@@ -54,7 +54,7 @@ def test_an_initializers_base_makes_no_fine_tune(build):
         assert_same_values(train(resumed, trainer, range(5, 20)), net)
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "copy"])
+@pytest.mark.parametrize("how", ["checkpoint", "copy", "set_data"])
 @pytest.mark.parametrize("is_own", [True, False])
 def test_a_fading_run_goes_on_after_a_dense_snapshot(how, is_own):
     net = mlp(budget=0.2)
@@ -63,8 +63,13 @@ def test_a_fading_run_goes_on_after_a_dense_snapshot(how, is_own):
         trainer = gluon.Trainer(net.collect_params(), "adam")
         train(net, trainer, 10)
         gs.save_checkpoint("dense", snapshot := gs.to_dense(net) if is_own else mlp(gluon.nn))
+        arrays = values(net if is_own else snapshot)
         train(net, trainer, 20)
-        gs.copy_weights(snapshot, net) if how == "copy" else gs.load_checkpoint("dense", net)
+        if how == "set_data":
+            for param, array in zip(net.collect_params().values(), arrays):
+                param.set_data(array)
+        else:
+            gs.copy_weights(snapshot, net) if how == "copy" else gs.load_checkpoint("dense", net)
         for ours, theirs in zip(values(net), values(snapshot)):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
         with contextlib.nullcontext() if is_own else pytest.warns(UserWarning, match="now a base"):
