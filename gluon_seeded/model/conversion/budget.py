@@ -117,14 +117,15 @@ def _resized(weights: list[SeededWeight], total: int) -> list[Matrix]:
     """Growing takes no entry from any weight, and shrinking gives none."""
     matrices = [weight.slice.read() for weight in weights]
     held = [len(w.delta) for w in matrices]
-    if total >= sum(held):
+    if total >= sum(max(n, 1) for n in held):
         counts = split_budget(total, [w.shape for w in matrices], [max(n, 1) for n in held])
         return [edits.grown(w, count) for w, count in zip(matrices, counts)]
     # Pools shrink in proportion, since the deltas of two are not comparable.
     pools: dict[object, list[int]] = {}
     for number, weight in enumerate(weights):
-        pools.setdefault(None if weight.pool == "shared" else number, []).append(number)
-    excess, spare = sum(held) - total, sum(held) - len(held)
+        if held[number]:
+            pools.setdefault(None if weight.pool == "shared" else number, []).append(number)
+    excess, spare = max(0, sum(held) - total), sum(n - 1 for n in held if n)
     for numbers in pools.values():
         own = sum(held[n] - 1 for n in numbers)
         dropped = excess * own // max(spare, 1)
