@@ -38,7 +38,7 @@ def first_added(weight: Weight) -> int | None:
 def vector_entries(weight: Weight) -> np.ndarray:
     """The entries of the rows that started from vectors: the added ones that are tracked in full.
 
-    A file of seeds does not say which rows were added. But only vectors pin a weight without `track`.
+    A file of seeds does not say which rows were added, but only they pin a weight without `track`.
     """
     w = weight.slice.matrix
     first = w.base.rows

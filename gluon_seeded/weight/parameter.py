@@ -179,7 +179,7 @@ class SeededWeight(parameter.Virtual):
         self._slice.mark_stale()
         self.seed, self.loads = matrix.base.seed, self.loads + 1
         parameter.defer(self, None)
-        if self.settings.thawed is not None:  # these may be its values from before it was thawed
+        if self.settings.thawed is not None:  # these may be values from when it was frozen
             thawing.give_entries(self)
 
     def allowance_of_copy(self) -> Allowance:

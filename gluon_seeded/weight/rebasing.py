@@ -23,7 +23,7 @@ NOTICE = (
 _former: weakref.WeakKeyDictionary[pool.Member, Base] = weakref.WeakKeyDictionary()
 """The bases that a toolkit's `set_data` has replaced. It may bring their values back."""
 _read: weakref.WeakKeyDictionary[pool.Member, deque[int]] = weakref.WeakKeyDictionary()
-"""Hashes of the latest values that a toolkit has read. Only they tell a snapshot from an average."""
+"""Hashes of the latest values that a toolkit has read. They tell a snapshot from an average."""
 _REMEMBERED = 1000
 
 

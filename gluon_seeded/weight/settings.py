@@ -67,7 +67,7 @@ class Settings:
     is_share: bool = False
     """Whether a count is this weight's part of a share that was given for a whole net."""
     thawed: float | None = None
-    """For a weight that has no budget only because it was frozen: its share once it is not."""
+    """In a net that was converted partly frozen: its share if it should learn and has no budget."""
 
     @classmethod
     def parse(cls, owner: str, part: str, budget: Any, seed: Any, track: Any) -> Settings:

@@ -43,7 +43,8 @@ def plan(weights: Sequence[Weight]) -> None:
     matrices = [w for w in weights if len(w.shape) > 1 and min(w.shape) > 0 and w.settings.budget]
     count = sum(w.settings.first_count(w.shape) for w in matrices)
     share = count / sum(math.prod(w.shape) for w in matrices) if matrices else DEFAULT_SHARE
-    for weight in frozen:
+    # Those that learn now may be loaded from a fine-tune in which they were frozen.
+    for weight in [*frozen, *(w for w in weights if w.settings.budget and not w.is_ready)]:
         if weight.settings.thawed is None:
             own = share if len(weight.shape) > 1 else 1.0
             weight.settings = replace(weight.settings, thawed=own)

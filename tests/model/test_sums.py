@@ -111,3 +111,31 @@ def test_what_cannot_be_added_changes_nothing():
     assert_arrays_equal(arrays_of(net), before)
     with pytest.raises(gs.CheckpointError, match="different bases"):
         gs.load_sum(["a", "other.ckpt"], Decoder())
+
+
+@pytest.mark.filterwarnings("ignore:The file's budget")
+@pytest.mark.parametrize("load", [gs.load_sum, gs.load_checkpoint])
+def test_targets_train_on_top_of_a_fine_tune_of_other_layers(load):
+    publish(Decoder())
+    tuned = arrays_of(tune("a", targets="q_proj"))
+    net = gs.convert(Decoder(), 0.2, base="base", targets=["up_proj", "norm"])
+    load("a", net)
+    assert_arrays_equal(arrays_of(net), tuned)
+    after = arrays_of(fit(net))
+    moved = {name.split(".")[-2] for name in tuned if (after[name] != tuned[name]).any()}
+    assert moved == {"up_proj", "norm"}
+
+
+def test_a_sum_of_some_layers_can_be_shrunk():
+    base = publish(Decoder())
+    tune("a", targets="up_proj"), tune("b", targets="up_proj")
+    net = gs.convert(Decoder(), 0.2, base="base")
+    gs.load_sum(["a", "b"], net)
+    before = arrays_of(net)
+    gs.set_budget(net, 2 * WIDTH + 20)  # the biases, and 20 entries
+    kept, changes = (
+        np.concatenate([abs(arrays[name] - base[name]).ravel() for name in base])
+        for arrays in (arrays_of(net), before)
+    )
+    assert gs.summary(net).stored_values == 2 * WIDTH + 20
+    assert_close(np.sort(kept[kept > 0]), np.sort(changes)[-20:])
