@@ -6,7 +6,7 @@ an ordinary Parameter's `Origin`. A weight on the base has None there, if the ot
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,10 +72,12 @@ def incoming(named: Named, header: Mapping[str, Any], values: Mapping[Parameter,
         # A head that was `new` in this net may be the base's own in the file.
         is_known = all(hasattr(p, "base_values") for p in on_base if isinstance(p, Virtual))
         joined = (p for p, v in values.items() if isinstance(p, Virtual) and bases.tensor_of(v))
+        changed: dict[Parameter, Origin | None] = {p: None for p in joined if p not in on_base}
+        changed.update(_other_origins(named, header, values, on_base))
         return {
-            param: {"base_name": getattr(param, "base_name", None), "base_values": None}
-            for param in joined
-            if is_known and param not in on_base
+            param: {"base_name": getattr(param, "base_name", None), "base_values": origin}
+            for param, origin in changed.items()
+            if is_known
         }
     known, notes = names.read(header), Notes({param: {} for param in named.values()})
     weights = {param: t for param, value in values.items() if (t := bases.tensor_of(value))}
@@ -97,6 +99,22 @@ def incoming(named: Named, header: Mapping[str, Any], values: Mapping[Parameter,
     for param in weights if is_complete else ():
         notes[param]["base_values"] = None
     return notes
+
+
+def _other_origins(
+    named: Named,
+    header: Mapping[str, Any],
+    values: Mapping[Parameter, Any],
+    on_base: Iterable[Parameter],
+) -> Iterator[tuple[Parameter, Origin | None]]:
+    """For the ordinary Parameters that are `new` in only one of the net and the file."""
+    if (tuned := header.get("base", {}).get("tuned")) is None:
+        return
+    models = list(dict.fromkeys(t.model for t in map(origins.tensor, on_base) if t))
+    for name, param in named.items():
+        is_plain = isinstance(values.get(param), np.ndarray) and not isinstance(param, Virtual)
+        if is_plain and (name in tuned) == (origins.of(param) is None):
+            yield param, origin_in(header, name, values[param].shape, models, names.read(header))
 
 
 def origin_in(

@@ -289,3 +289,20 @@ def test_delta_decay_spares_the_vectors_also_after_resuming(build, optimizer):
     assert_arrays_equal(arrays_of(resumed), arrays_of(net))
     first = table(build(False))
     assert_close((table(net)[:WORDS] - first)[1:], (old - first)[1:] / 4)
+
+
+@pytest.mark.parametrize("is_new_in_the_file", [False, True])
+def test_a_dense_head_is_new_if_the_loaded_fine_tunes_is(is_new_in_the_file):
+    def build(is_new):
+        net = Decoder(tied=False)
+        return gs.convert(net, 0.2, base="base", exclude=["lm_head"], new=[net.lm_head] * is_new)
+
+    base = publish(Decoder(tied=False))
+    gs.save_checkpoint("tuned", tuned := fit(build(is_new_in_the_file)))
+    expected = {**base, "lm_head.weight": arrays_of(tuned)["lm_head.weight"]}
+    gs.load_checkpoint("tuned", net := build(not is_new_in_the_file))
+    gs.save_checkpoint("again", net)
+    with gs.base_only(net):
+        assert_arrays_equal(arrays_of(net), expected if is_new_in_the_file else base)
+    gs.load_sum("again", net, 0)
+    assert_arrays_equal(arrays_of(net), expected if is_new_in_the_file else base)
