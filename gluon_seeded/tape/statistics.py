@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, NamedTuple
@@ -37,14 +38,15 @@ def baton(ctx: mx.Context, depth: int) -> nd.NDArray:
     """An input that has nodes run back in the order of MXNet's own operators, and not of threads.
 
     The engine orders the writers of one array, and all batons have the same as their gradient.
-    A replay waits for those inside it, so each depth has its own.
+    A replay or a Function waits for the pass inside it, so each depth and thread has its own.
     """
-    autograd.mark_variables([leaf := nd.empty(1, ctx)], [_batons_gradient(ctx, depth)])
+    gradient = _batons_gradient(ctx, depth, threading.get_ident())
+    autograd.mark_variables([leaf := nd.empty(1, ctx)], [gradient])
     return leaf
 
 
 @functools.cache
-def _batons_gradient(ctx: mx.Context, depth: int) -> nd.NDArray:
+def _batons_gradient(ctx: mx.Context, depth: int, thread: int) -> nd.NDArray:
     return nd.zeros(1, ctx)
 
 

@@ -217,3 +217,35 @@ def test_a_cell_that_carries_its_output_is_refused_with_advice_that_works(part):
         gradient(refused)
     gs.recompute(net.cell.base_cell if part == "its child" else net)
     assert_close(gradient(net), gradient(Unrolling()))
+
+
+def test_a_function_may_run_a_recomputed_block_back_without_a_deadlock():
+    run_script("""
+        import faulthandler
+
+        faulthandler.dump_traceback_later(60, exit=True)
+
+        def block():
+            net = gs.nn.Sequential()
+            net.add(gs.nn.Dense(4, in_units=4), gs.nn.BatchNorm(in_channels=4))
+            net.initialize()
+            return gs.recompute(net)
+
+        class Checkpoint(autograd.Function):
+            def forward(self, x):
+                self.x = x.copy()
+                return second(x)
+
+            def backward(self, dy):
+                self.x.attach_grad()
+                with autograd.record():
+                    y = second(self.x)
+                y.backward(dy)
+                return self.x.grad
+
+        first, second = block(), block()
+        with autograd.record():
+            y = Checkpoint()(first(nd.random.normal(shape=(5, 4)))).sin()
+        y.backward()
+        assert first[0].weight.grad().asnumpy().any()
+    """)
