@@ -197,7 +197,7 @@ class Virtual(gluon.Parameter):
     """A Parameter that has no data or gradient arrays of Gluon's. Its subclass has the values."""
 
     loads = 0
-    """How often its values have been replaced whole, or put on another base."""
+    """How often its values have been replaced whole."""
 
     def complete_shape(self, shape: Any) -> None:
         raise NotImplementedError

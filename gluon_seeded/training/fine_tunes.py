@@ -31,7 +31,7 @@ def pretrained(state: State, incoming: Mapping[Parameter, Any]) -> list[str]:
 
 
 def check_fade(state: State) -> None:
-    """Refuse to fade trained values. The trainer asks when it is made, and after any load."""
+    """Refuse to fade trained values. The trainer asks when it is made, and when bases change."""
     if not (state.adaptation and state.adaptation.recipe.fade):
         return
     held, names = _matrices(state, {}), pretrained(state, {})

@@ -7,7 +7,7 @@ from typing import Any
 from mxnet import gluon
 from mxnet import optimizer as opt
 
-from .._mx import graph, parameter, statistics
+from .._mx import graph, origins, parameter, statistics
 from .._mx.layers import persists
 from .._mx.trainer import TrainerBase
 from ..core.interrupts import uninterrupted
@@ -22,7 +22,7 @@ from .recipe import Recipe
 from .slots import SeededSlot, Slot, collect
 from .state import State
 
-_REBUILT = "_state", "_params", "_due", "_unsynchronized", "_verified"
+_REBUILT = "_state", "_params", "_due", "_unsynchronized", "_verified", "_bases_held"
 """The attributes that a pickle leaves out."""
 
 
@@ -59,6 +59,7 @@ class Trainer(TrainerBase):
     """
 
     _verified: tuple[int, ...] = ()
+    _bases_held = 0
 
     def __init__(
         self,
@@ -178,10 +179,15 @@ class Trainer(TrainerBase):
         if any(isinstance(s, SeededSlot) and s.param not in state.tables for s in self._due):
             state.add_tables({})
         _close_pools(state)
-        if (loads := tuple(slot.param.loads for slot in state.seeded)) != self._verified:
+        loads = tuple(slot.param.loads for slot in state.seeded)
+        # A toolkit's `set_data` may give a base too. That is no load: one worker alone may do it.
+        bases_held = sum(origins.tensor(slot.param) is not None for slot in state.seeded)
+        if loads != self._verified or bases_held != self._bases_held:
+            fine_tunes.check_fade(state)
+            self._bases_held = bases_held
+        if loads != self._verified:
             _check_placement(state.slots)
             state.forget_other_sizes()
-            fine_tunes.check_fade(state)
             if self._cluster is not None:
                 self._cluster.require_same(state.steps, [slot.param for slot in state.seeded])
             self._verified = loads

@@ -147,7 +147,6 @@ class SeededWeight(parameter.Virtual):
             borrowed = self.borrowed_for(matrix)
             self._note_multiple(matrix)
             self._note_values(matrix)
-            self.loads += matrix.base.tensor is not self._slice.matrix.base.tensor
             self._slice.assign(matrix)
             self.peers.release(borrowed, self)
 
