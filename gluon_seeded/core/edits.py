@@ -170,13 +170,20 @@ def _bases(w: Matrix, flat: np.ndarray) -> Iterator[Base]:
     yield w.base
     if w.base.scale is None:
         return
-    # Most positions are untracked, so the median of a sample finds what they have in common.
     sample = scatter(0, min(len(flat), 999), len(flat))
     unit = np.empty(len(sample), np.float32)
     w.base.with_scale(1.0).gather(sample, unit)
     with np.errstate(all="ignore"):
-        scale, level = (float(np.sort(a)[len(a) // 2]) for a in (flat[sample] / unit, flat[sample]))
+        scale, level = map(_commonest, (flat[sample] / unit, flat[sample]))
     if math.isfinite(scale):
         yield w.base.with_scale(scale)
     if math.isfinite(level):
         yield Seeded.constant(level, w.base.seed)
+
+
+def _commonest(sample: np.ndarray) -> float:
+    """What the untracked positions have in common, but for rounding. Tracked ones all differ."""
+    values = np.sort(sample)
+    ends = values.searchsorted(values + _ROUNDING * abs(values), "right")
+    start = int(np.argmax((ends - np.arange(len(values))) * np.isfinite(values)))
+    return float(values[(start + ends[start] - 1) // 2])

@@ -290,3 +290,20 @@ def test_dense_values_load_without_a_search_of_all_layers_for_each(monkeypatch, 
     net.load_parameters(path)
     assert len(reads) < 8 * 40
     assert [len(layer.weight.indices) for layer in net] == [30, 8] * 20
+
+
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
+def test_a_snapshot_from_before_some_softening_is_taken_at_any_density(share):
+    net = gs.nn.Dense(32, in_units=32, use_bias=False, budget=share)
+    net.initialize()
+    trainer = gs.Trainer(net.collect_params(), "adam", recipe=gs.Recipe(40), selection=gs.Fixed())
+    for step in range(10):
+        with autograd.record():
+            loss = (net(noise(8, 32, seed=step)) - 1).square()
+        loss.backward()
+        trainer.step(8)
+        if step == 4:
+            snapshot = net.weight.data().copy()
+    net.weight.set_data(snapshot)
+    assert_close(net.weight.data(), snapshot)
+    assert len(net.weight.indices) == round(share * 1024)
