@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import kernels
 from ..kernels import TILE, spans
-from ..kernels.patches import Features, as_array, as_operand
+from ..kernels.patches import Features, as_array
 from .matrix import Matrix
 
 
@@ -66,7 +66,7 @@ class Outer(Source):
         self.sample_each([(w, out)])
 
     def sample_each(self, targets: Sequence[tuple[Matrix, np.ndarray]]) -> None:
-        kernels.sampled(targets, self._dy, as_operand(self._x), self._groups)
+        kernels.sampled(targets, self._dy, self._x, self._groups)
 
     def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
         kernels.outer(w, self._dy, as_array(self._x), int(rows[0]), tile, self._groups)

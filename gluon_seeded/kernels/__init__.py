@@ -13,6 +13,7 @@ import numpy as np
 
 from . import paging, reference, threads
 from .interface import GROUP, NORM_ROWS, TILE, Adam, Base, Weight, position_dtype, spans
+from .patches import Features
 from .threads import thread_count
 
 __all__ = ["GROUP", "TILE", "Adam", "Base", "Weight", "position_dtype", "spans", "thread_count"]
@@ -236,6 +237,11 @@ def matmul(
         _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
 
 
+def sparse_matmul(w: Weight, x: Features, out: Features, *more: Any) -> None:
+    """`matmul` with all its arguments, for a weight that `is_sparse`, on patches of images."""
+    _active.sparse_matmul(w, x, out, *more)
+
+
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
     """`matmul(x, out, bias)` with its choices made once, for many small products."""
     if is_paged(w):
@@ -245,7 +251,7 @@ def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, A
 
 
 def sampled(
-    targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: np.ndarray, groups: int = 1
+    targets: Sequence[tuple[Weight, np.ndarray]], dy: np.ndarray, x: Features, groups: int = 1
 ) -> None:
     """out += (dy @ x.T).flat[w.positions], for one or two (w, out) of the same shape"""
     for w, out in targets:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Protocol, Union, cast
+from typing import Protocol, Union
 
 import numpy as np
 
@@ -38,8 +38,3 @@ Features = Union[np.ndarray, Patches]
 
 def as_array(x: Features) -> np.ndarray:
     return x if isinstance(x, np.ndarray) else x.unfolded()
-
-
-def as_operand(x: Features) -> np.ndarray:
-    """`x` itself, for the functions that only pass it on to the loops."""
-    return cast(np.ndarray, x)

@@ -10,7 +10,6 @@ import numpy as np
 from .. import kernels
 from .._mx import arrays
 from ..core.sources import Outer, Source, Whole
-from ..kernels.patches import as_operand
 from ..tape import Call, Gradients, Op, Shape, Sources, Value, saved
 from ..weight.storage import Slice
 from . import device
@@ -87,13 +86,18 @@ class _Convolution(Op):
         relu: bool = False,
     ) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
-        x = plan.features(image) if self._is_direct(call) else plan.unfolded(plan.pad(image))
-        device.matmul(call.ctx, w, as_operand(x), plan.by_channel(grid), groups, False, bias, relu)
+        rest = plan.by_channel(grid), groups, False, bias, relu, 0
+        if self._is_direct(call):
+            kernels.sparse_matmul(w, plan.features(image), *rest)
+        else:
+            device.matmul(call.ctx, w, plan.unfolded(plan.pad(image)), *rest)
 
     def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
         if self._is_direct(call):
-            kernels.matmul(w, grid, as_operand(plan.features(image)), groups, True, taps=plan.taps)
+            kernels.sparse_matmul(
+                w, grid, plan.features(image), groups, True, None, False, plan.taps
+            )
             return
         with plan.folding(image) as view:
             device.matmul(call.ctx, w, grid, view, groups, True, taps=plan.taps)
