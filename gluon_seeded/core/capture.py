@@ -40,6 +40,8 @@ class Capture:
 
         With `overwrite`, a pass replaces the earlier ones, as it does in the gradient array.
         """
+        if not (self._held or self._askers):
+            return
         with self._lock:
             total = self._held.get(replica)
             if total is None or (overwrite and total.sweep != sweep):

@@ -69,10 +69,13 @@ class Unfolding(NamedTuple):
         if not self.is_padded or image.shape == self.padded:
             return image
         padded = buffers.empty(self.padded)
+        if padded.size < 4 * buffers.SMALLEST:  # it stays in the cache, and edges are slow to fill
+            padded.fill(0)
+        else:
+            for axis, span in enumerate(self.inside):
+                for edge in (slice(span.start), slice(span.stop, None)) if span.start else ():
+                    padded[(slice(None),) * axis + (edge,)] = 0
         padded[self.inside] = image
-        for axis, span in enumerate(self.inside):
-            for edge in (slice(span.start), slice(span.stop, None)) if span.start else ():
-                padded[(slice(None),) * axis + (edge,)] = 0
         return padded
 
     def unfolded(self, padded: np.ndarray) -> np.ndarray:

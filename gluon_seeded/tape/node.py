@@ -38,7 +38,7 @@ def run(
     compresses = compression.bits_of(layers[0]) < 32
     values = [inputs.read(x, is_recorded, compresses) for x in reads]
     shapes = [value.array.shape for value in values] or [x.shape for x in given]
-    node = _Node(shapes, is_frugal=compresses or accounts.is_holding_back())
+    node = _Node(ops, shapes, is_frugal=compresses or accounts.is_holding_back())
     firsts = [value.saved for value in values] if is_recorded else []
     for op, own, layer in zip(ops, uses, layers):
         taken = op.shapes if op is ops[-1] else []
@@ -77,15 +77,16 @@ class _Step(NamedTuple):
 class _Node:
     """It must not hold the results or the inputs, or the graph would keep itself alive."""
 
-    def __init__(self, input_shapes: list[Shape], is_frugal: bool) -> None:
+    def __init__(self, ops: Sequence[Op], input_shapes: list[Shape], is_frugal: bool) -> None:
         self.steps: list[_Step] = []
         self._input_shapes, self._is_frugal = input_shapes, is_frugal
+        largest = max(map(math.prod, [*input_shapes, *(op.shapes[0] for op in ops)]))
+        self._is_large = largest >= saved.LARGE * (1 if is_frugal else 4)
         self._origin: inputs.Origin | None = None
 
     def make_room(self, operands: Sequence[Shape], outside: Sequence[Shape]) -> None:
         """Before an op on such arrays, while MXNet fills those `outside` the pool."""
-        largest = max(map(math.prod, [*operands, *outside]), default=0)
-        if largest >= saved.LARGE * (1 if self._is_frugal else 4):
+        if self._is_large:
             inside = _TEMPORARIES * max(map(math.prod, operands), default=0)
             buffers.make_room(4 * sum(map(math.prod, outside)), 4 * inside, self._is_frugal)
 

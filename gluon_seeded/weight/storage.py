@@ -79,7 +79,7 @@ class Slice:
 
     def replica(self, ctx: mx.Context | None) -> int:
         """Which of its contexts serves `ctx`. Shared and pinned host memory count as the CPU's."""
-        if ctx is self.contexts[0] or (ctx is None and len(self.contexts) == 1):
+        if ctx == self.contexts[0] or (ctx is None and len(self.contexts) == 1):
             return 0
         ctx = ctx or mx.current_context()
         for number, own in enumerate(self.contexts):
