@@ -26,7 +26,7 @@ from ..core.tensors import Copied
 from ..files import CheckpointError, atomic, bases, params, record
 from ..files.atomic import PathLike
 from ..files.needs import Needs
-from . import arrays, origins, parameter, reading
+from . import arrays, memory, origins, parameter, reading
 from .parameter import Virtual
 
 _source_is_dense: ContextVar[bool | None] = ContextVar("source_is_dense", default=None)
@@ -58,6 +58,7 @@ def _serialized(param: Parameter, copy: Copied | None) -> Iterator[np.ndarray]:
         array = parameter.saved_values(param)
     else:
         array = arrays.from_numpy(np.frombuffer(record.encode_copy(copy), np.uint8), mx.cpu())
+    array.wait_to_read()  # MXNet writes a sparse array's size before it waits for the array
     yield np.frombuffer(array.__getstate__()["handle"], np.uint8)
 
 
@@ -80,6 +81,9 @@ class _Load(NamedTuple):
         self.param._load_init(data, *self.args, **self.kwargs)
         for array in self.param._data or ():
             array.wait_to_read()  # or the engine would hold every tensor's copy at once
+        size = 4 * data.size
+        del data
+        memory.release_freed_if_large(size)
 
 
 def built(w: Matrix) -> nd.NDArray:

@@ -80,6 +80,7 @@ def test_every_kind_of_array_in_a_params_file(tmp_path):
         {name: x.tostype(name) for name in ("row_sparse", "csr")}, bytes=arrays["uint8"][0]
     )
     arrays.update({f"no {name}": (x * 0).tostype(name) for name in ("row_sparse", "csr")})
+    nd.waitall()  # MXNet writes a sparse array's size before it waits for the array
     nd.save(path, arrays)
     tensors = gs.read(path)
     for name, array in arrays.items():
