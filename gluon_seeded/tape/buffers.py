@@ -148,17 +148,19 @@ def make_room(outside: int, inside: int = 0, is_frugal: bool = True) -> None:
     the peak may rise a little further, so that steps which are alike give nothing back.
     """
     global _ceiling
+    if is_frugal:  # all go, since to stop just under the peak would let each poor guess raise it
+        for give_back in (release, memory.release_freed):
+            if 0 < memory.peak() < memory.resident() + outside + inside:
+                give_back()
+        return
     collect()
     spare = sum(len(region.touched) * _UNIT - region.lent for region in _regions)
     need = outside + max(0, inside - spare)
-    limit = need and (memory.peak() if is_frugal else _ceiling)
-    # The pool's top goes first: that is exact, and cheap.
-    if not need or (excess := memory.resident() + need - limit) <= 0:
+    if not need or (excess := memory.resident() + need - _ceiling) <= 0:
         return
     _release_some(min(excess, max(0, spare - inside)))
     for give_back in (memory.release_freed, release):
-        if memory.resident() + need <= limit:
+        if memory.resident() + need <= _ceiling:
             return
         give_back()
-    if not is_frugal:
-        _ceiling = max(_ceiling, memory.resident() + outside + inside + _SLACK)
+    _ceiling = max(_ceiling, memory.resident() + outside + inside + _SLACK)
