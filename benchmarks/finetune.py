@@ -1,4 +1,4 @@
-"""Fine-tuning distilgpt2 on the text, beside peft's LoRA and full fine-tuning in stock Gluon.
+"""Fine-tuning distilgpt2 on the text, beside peft's LoRA and full fine-tuning with stock layers.
 
 All sides take the same 120 steps of 128 tokens with Adam, without dropout, and are judged on the
 text's last tenth. --validate instead tries each side's rates, and judges on the ninth tenth.
@@ -32,7 +32,7 @@ class Side(NamedTuple):
 SIDES = {
     "ours": Side("gluon_seeded", (1.8e-3, 9e-4, 1.3e-3, 2.5e-3)),
     "lora": Side("LoRA, PyTorch", (2e-3, 1e-3, 2.8e-3)),
-    "full": Side("Full, stock Gluon", (1e-4, 5e-5, 2e-4)),
+    "full": Side("Full, gluon.Trainer", (1e-4, 5e-5, 2e-4)),
     "first": Side("gluon_seeded, at the largest first gradients", (2e-4, 1e-4, 4e-4)),
     "moving": Side("gluon_seeded, with positions that keep moving", (2e-4, 1e-4, 4e-4)),
 }
