@@ -19,11 +19,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._mx import memory
-
 SMALLEST = 1 << 15
 """Fewer values than this come from malloc."""
-_SLACK = 1 << 25  # bytes of free pages that are cheaper to keep than to fault in at every step
 _REGION = 1 << 28  # bytes that are mapped at once; a page is resident only once it has been used
 _UNIT = 1 << 21  # bytes of a huge page, which would be split if less were given back
 
@@ -73,7 +70,6 @@ _regions: list[_Region] = []
 _lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
 # An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
 _returned: deque[weakref.ref] = deque()
-_ceiling = 0  # a little over the most bytes that the process has been thought to need
 # Arrays that all began on a page would compete for the same sets of the cache.
 _shifts = itertools.cycle(range(0, 7 * 576, 576))
 _lock = threading.RLock()
@@ -132,7 +128,8 @@ def release() -> None:
                 region.memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
-def _release_some(size: int) -> None:
+def release_some(size: int) -> None:
+    """At least so many bytes, from the top."""
     with _lock:
         spare = ((region, unit) for region in reversed(_regions) for unit in region.spare_units())
         for region, unit in itertools.islice(spare, -(-size // _UNIT)):
@@ -140,27 +137,7 @@ def _release_some(size: int) -> None:
             region.touched.remove(unit)
 
 
-def make_room(outside: int, inside: int = 0, is_frugal: bool = True) -> None:
-    """Give pages back, if keeping them could set a peak in the work that comes next.
-
-    That takes so many bytes from `inside` the pool, and so many from `outside`. Freed pages, ours
-    and malloc's, make the next step faster, but neither can use the other's. Unless `is_frugal`,
-    the peak may rise a little further, so that steps which are alike give nothing back.
-    """
-    global _ceiling
-    if is_frugal:  # all go, since to stop just under the peak would let each poor guess raise it
-        for give_back in (release, memory.release_freed):
-            if 0 < memory.peak() < memory.resident() + outside + inside:
-                give_back()
-        return
+def spare_bytes() -> int:
+    """About how many are resident but free."""
     collect()
-    spare = sum(len(region.touched) * _UNIT - region.lent for region in _regions)
-    need = outside + max(0, inside - spare)
-    if not need or (excess := memory.resident() + need - _ceiling) <= 0:
-        return
-    _release_some(min(excess, max(0, spare - inside)))
-    for give_back in (memory.release_freed, release):
-        if memory.resident() + need <= _ceiling:
-            return
-        give_back()
-    _ceiling = max(_ceiling, memory.resident() + outside + inside + _SLACK)
+    return sum(len(region.touched) * _UNIT - region.lent for region in _regions)

@@ -14,7 +14,7 @@ from mxnet import autograd, nd
 
 from .._mx import arrays, bulking, graph, threads, topology
 from ..weight.use import Use
-from . import accounts, buffers, compression, inputs, layouts, saved
+from . import accounts, buffers, compression, inputs, layouts, room, saved
 from .op import Call, Gradients, Op, Shape
 from .saved import Kept, Saved, Value
 
@@ -79,7 +79,8 @@ class _Node:
 
     def __init__(self, ops: Sequence[Op], input_shapes: list[Shape], is_frugal: bool) -> None:
         self.steps: list[_Step] = []
-        self._input_shapes, self._is_frugal = input_shapes, is_frugal
+        self._input_shapes = input_shapes
+        self._make_room = room.make_frugally if is_frugal else room.make
         largest = max(map(math.prod, [*input_shapes, *(op.shapes[0] for op in ops)]))
         self._is_large = largest >= saved.LARGE * (1 if is_frugal else 4)
         self._origin: inputs.Origin | None = None
@@ -88,7 +89,7 @@ class _Node:
         """Before an op on such arrays, while MXNet fills those `outside` the pool."""
         if self._is_large:
             inside = _TEMPORARIES * max(map(math.prod, operands), default=0)
-            buffers.make_room(4 * sum(map(math.prod, outside)), 4 * inside, self._is_frugal)
+            self._make_room(4 * sum(map(math.prod, outside)), 4 * inside)
 
     def record(
         self, given: Sequence[nd.NDArray], results: list[nd.NDArray], matrix: bool

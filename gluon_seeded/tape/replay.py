@@ -14,7 +14,7 @@ from mxnet import autograd, gluon, nd
 
 from .._mx import arrays, bulking, graph, parameter, topology
 from ..weight import SeededWeight
-from . import accounts, buffers, inputs, layouts, runs, trees
+from . import accounts, buffers, inputs, layouts, room, runs, trees
 from .release import made_since
 from .runs import Arguments, Run, are_alike, fingerprints
 from .statistics import Place, Statistic, baton, swapped
@@ -132,7 +132,7 @@ class Replay:
     def _backward(self, heads: list[nd.NDArray], targets: graph.Targets) -> None:
         is_training = autograd.is_training()  # backward's own `train_mode`
         with self._turn, mx.np_shape(self._modes[0]):
-            buffers.make_room(_WORKING_SET * max(map(arrays.size_in_bytes, heads + self._inputs)))
+            room.make_frugally(_WORKING_SET * max(map(arrays.size_in_bytes, heads + self._inputs)))
             sources = list(map(graph.variable, [*self._inputs, *self._variables()], targets))
             outputs = list(compress(trees.arrays_in(self._run_again(sources)), self._is_output))
             if not are_alike(fingerprints(outputs), self._fingerprints):
@@ -141,7 +141,7 @@ class Replay:
                     "Its inputs and weights must not change before backward, and it may draw only "
                     "from the global generators of MXNet, NumPy and Python."
                 )
-            buffers.make_room(3 * sum(map(arrays.size_in_bytes, outputs)))
+            room.make_frugally(3 * sum(map(arrays.size_in_bytes, outputs)))
             graph.run_back(outputs, heads, sources, targets, is_training)
             if (
                 self._bypassed_in == graph.current_sweep().number

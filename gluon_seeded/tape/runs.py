@@ -19,7 +19,7 @@ from mxnet import autograd, gluon, nd
 from .._mx import arrays, blocks, graph, parameter, topology
 from ..kernels.generator import derive_seed
 from ..weight.initializers import draw_seed
-from . import accounts, buffers, layouts, trees
+from . import accounts, layouts, room, trees
 from .release import made_since
 from .statistics import Statistic, swapped
 
@@ -126,7 +126,7 @@ class Run:
             return False
         if self._own_arrays() != self._state:
             return False
-        buffers.make_room(sys.maxsize)  # both runs' arrays will exist at once
+        room.make_frugally(sys.maxsize)  # both runs' arrays will exist at once
         own = trees.map_arrays(given, lambda array: array)  # it may change the user's containers
         second = self.again(own, is_trial=True)
         is_alike = are_alike(*(fingerprints(trees.arrays_in(tree)) for tree in (results, second)))

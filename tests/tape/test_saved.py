@@ -116,16 +116,3 @@ def test_a_retained_recurrence_keeps_its_gates_for_a_second_backward(kind):
         return y
 
     assert_twins(net, stock, x, call=after_a_retained_pass)
-
-
-def test_the_pool_gives_back_only_what_would_set_a_peak():
-    run_script("""
-        from gluon_seeded._mx import memory
-        from gluon_seeded.tape import buffers
-        buffers.empty((50 << 18,))[:] = 1
-        before, buffers._ceiling = memory.resident() >> 20, memory.resident()
-        buffers.make_room(0, 40 << 20, is_frugal=False)
-        assert (memory.resident() >> 20) > before - 2
-        buffers.make_room(20 << 20, 0, is_frugal=False)
-        assert 18 < before - (memory.resident() >> 20) < 30, before - (memory.resident() >> 20)
-    """)
