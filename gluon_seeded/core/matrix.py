@@ -104,8 +104,9 @@ class Matrix(NamedTuple):
         return Matrix(InMemory(values), self.shape, np.empty(0, np.uint32), self.delta[:0])
 
     def transposed(self) -> Matrix:
-        """W.T, for a base that is stored so."""
-        base, rows, cols, positions = self.base.transposed, self.rows, self.cols, self.positions
+        """W.T, for a base that is stored so, or that is zero."""
+        base = self.base if self.base.level == 0 else self.base.transposed
+        rows, cols, positions = self.rows, self.cols, self.positions
         assert base is not None
         if positions is None:
             return Matrix(base, (cols, rows), None, self.delta.reshape(rows, cols).T.ravel())

@@ -1,13 +1,14 @@
 """The gates of one time step of each recurrent cell, on arrays of (units, batch).
 
 `forward` takes the gates' inputs and the old state, fills the new one, and leaves in `gates` what
-`backward` needs. That may overwrite the new state's gradients, and
-writes the input's share to `out`.
+`backward` needs, or returns it as a note. That may overwrite the new state's gradients, and writes
+the input's share to `out`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple, Optional
 
 import numpy as np
 
@@ -15,25 +16,30 @@ from .. import kernels
 from ..kernels.reference import sigmoid
 
 Arrays = Sequence[np.ndarray]
+Backward = tuple[np.ndarray, list[Optional[np.ndarray]]]
+"""The gradient of `fed`, and what reaches the old state by other ways."""
+
+
+class Step(NamedTuple):
+    """What `forward` has left."""
+
+    gates: np.ndarray
+    old: Arrays
+    new: Arrays
+    note: np.ndarray | None
 
 
 class Elman:
     def __init__(self, relu: bool) -> None:
         self._relu = relu
 
-    def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> np.ndarray:
-        """Returns anything else that `backward` needs."""
+    def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> None:
         gates += fed
         new[0][...] = np.maximum(gates, 0, out=gates) if self._relu else np.tanh(gates, out=gates)
-        return gates
 
-    def backward(
-        self, gates: np.ndarray, _: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        """Returns the gradient of `fed`, and what reaches the old state by other ways."""
-        return np.multiply(heads[0], gates > 0 if self._relu else 1 - gates * gates, out=out), [
-            None
-        ]
+    def backward(self, step: Step, heads: Arrays, out: np.ndarray) -> Backward:
+        slope = step.gates > 0 if self._relu else 1 - step.gates * step.gates
+        return np.multiply(heads[0], slope, out=out), [None]
 
 
 class Gru:
@@ -47,9 +53,8 @@ class Gru:
         np.add(candidate, keep * (old[0] - candidate), out=new[0])
         return fed[split:].copy()
 
-    def backward(
-        self, gates: np.ndarray, recalled: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray | None]]:
+    def backward(self, step: Step, heads: Arrays, out: np.ndarray) -> Backward:
+        gates, old, _, recalled = step
         reset, keep, candidate = gates.reshape(3, *old[0].shape)
         d_reset, d_keep, d_candidate = out.reshape(3, *old[0].shape)
         through = heads[0] * (1 - keep)
@@ -64,7 +69,7 @@ class Lstm:
     def __init__(self, clip: tuple[float, float] | None, clip_nan: bool) -> None:
         self.clip, self._clip_nan = clip, clip_nan
 
-    def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> np.ndarray:
+    def forward(self, gates: np.ndarray, fed: np.ndarray, old: Arrays, new: Arrays) -> None:
         hidden, memory = new
         squashed = np.empty(memory.shape, np.float32)
         kernels.lstm(gates, old[1], squashed, fed, hidden, memory)
@@ -72,13 +77,10 @@ class Lstm:
             low, high = self.clip
             np.minimum((np.fmax if self._clip_nan else np.maximum)(memory, low), high, out=memory)
             np.multiply(gates[-len(memory) :], np.tanh(memory, out=squashed), out=hidden)
-        return squashed
 
-    def backward(
-        self, gates: np.ndarray, squashed: np.ndarray, old: Arrays, heads: Arrays, out: np.ndarray
-    ) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        d_memory = heads[1]
-        kernels.lstm_backward(gates, old[1], squashed, heads[0], d_memory, out)
+    def backward(self, step: Step, heads: Arrays, out: np.ndarray) -> Backward:
+        (gates, old, new, _), d_memory = step, heads[1]
+        kernels.lstm_backward(gates, old[1], np.tanh(new[1]), heads[0], d_memory, out)
         if self.clip is not None:
             enter, keep, candidate, _ = gates.reshape(4, *d_memory.shape)
             unclipped = keep * old[1] + enter * candidate

@@ -18,7 +18,7 @@ from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers
 from ..tape.saved import Kept
 from ..weight.storage import Slice
 from . import device, small_lstm
-from .cells import Elman, Gru, Lstm
+from .cells import Elman, Gru, Lstm, Step
 
 Gates = Union[Elman, Gru, Lstm]
 _KEPT = 1 << 21  # the most values of a recurrent weight that are built once for a whole pass
@@ -96,10 +96,10 @@ class _Recurrence(Op):
         for last, state in zip(lasts, states):
             last[0] = state[-1].T
         # Some cells' backward compares these with a threshold, which needs them exact.
-        is_elman = isinstance(self._cell, Elman)
-        form = Kept if is_elman or getattr(self._cell, "clip", None) else Value.kept
+        is_exact = isinstance(self._cell, Elman) or getattr(self._cell, "clip", None)
+        form = Kept if is_exact else Value.kept
         call.save(gates=form(gates), **{f"state{n}": form(s) for n, s in enumerate(states)})
-        call.save(hidden=hidden if h2r else [], notes=[] if is_elman else notes)
+        call.save(hidden=hidden if h2r else [], notes=[note for note in notes if note is not None])
         if call.learns[0]:
             call.save(x=x)
 
@@ -107,7 +107,9 @@ class _Recurrence(Op):
         (dx, *d_firsts), (i2h, _, h2h, _, *h2r), saved = gradients, call.matrices, call.saved
         states = [getattr(saved, f"state{number}").load() for number in range(len(d_firsts))]
         ctx, ended, gates, olds = call.ctx, self._ended, saved.gates.load(), list(zip(*states))
-        d_outputs = np.array(heads[0][self._order].swapaxes(1, 2), order="C")
+        d_outputs = heads[0][self._order].swapaxes(1, 2)
+        # Only a projection's gradient needs those of all the steps' results.
+        d_results = _empty(len(gates) if h2r else 1, *d_outputs.shape[1:])
         carried = [np.array(head[0].T, order="C") for head in heads[1:]]
         d_gates = gates if call.is_final else _empty(*gates.shape)
         d_step = _empty(*gates.shape[1:])
@@ -115,8 +117,7 @@ class _Recurrence(Op):
 
         unfeed, *unproject = (_product(ctx, w, len(gates), True) for w in (h2h, *h2r))
         for t in reversed(range(len(gates))):
-            due = [d_outputs[t], *carried[1:]]
-            due[0] += carried[0]
+            due = [np.add(d_outputs[t], carried[0], d_results[t if h2r else 0]), *carried[1:]]
             if ended is not None:
                 due[1:] = [part.copy() for part in due[1:]]
                 for part in due:
@@ -124,8 +125,8 @@ class _Recurrence(Op):
             if h2r:
                 unproject[0](due[0], inner := np.empty_like(saved.hidden[t]), None)
                 due[0] = inner
-            note = saved.notes[t] if saved.notes else gates[t]
-            fed, direct = self._cell.backward(gates[t], note, olds[t], due, d_step)
+            step = Step(gates[t], olds[t], olds[t + 1], saved.notes[t] if saved.notes else None)
+            fed, direct = self._cell.backward(step, due, d_step)
             d_gates[t] = d_step
             if d_fed is not d_gates:
                 d_fed[t] = fed
@@ -150,7 +151,7 @@ class _Recurrence(Op):
             d_bias,
             Outer(d_fed.swapaxes(0, 1), states[0][:-1].swapaxes(0, 1)),
             d_bias if d_fed is d_gates else Whole(d_fed.sum(0).sum(1)),
-            Outer(d_outputs.swapaxes(0, 1), saved.hidden.swapaxes(0, 1)) if h2r else None,
+            Outer(d_results.swapaxes(0, 1), saved.hidden.swapaxes(0, 1)) if h2r else None,
         ]
 
     def _by_unit(self, sequence: np.ndarray) -> np.ndarray:
@@ -159,8 +160,12 @@ class _Recurrence(Op):
 
 def _product(ctx: mx.Context, w: Matrix, steps: int, transposed: bool) -> Callable[..., None]:
     """`(x, out, bias)`, for each step of a pass."""
-    if steps > 2 and w.size <= _KEPT and not kernels.is_sparse(w):
-        w, transposed = Matrix.dense(_built(w, transposed)), False
+    if steps > 2 and w.size <= _KEPT:
+        if not kernels.is_sparse(w):
+            w = Matrix.dense(_built(w, transposed))
+        elif transposed:
+            w = w.transposed()  # to gather sums takes half as long as to scatter them
+        transposed = False
     if arrays.is_host(ctx):
         return kernels.repeated(w, transposed)
     return lambda x, out, bias: device.matmul(ctx, w, x, out, 1, transposed, bias)

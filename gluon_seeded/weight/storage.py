@@ -74,7 +74,7 @@ class Slice:
             "position": 0 if w.positions is None else w.positions.nbytes,
             "delta": w.delta.nbytes,
             "gradient": w.delta.nbytes * len(self.grads),
-            **({"base": w.cached_bytes} if w.cached_bytes else {}),
+            **({"cache": w.cached_bytes} if w.cached_bytes else {}),
         }
 
     def replica(self, ctx: mx.Context | None) -> int:

@@ -193,3 +193,19 @@ def test_files_from_when_convert_left_a_layer_dense_still_load():
         later.load_parameters(str(FIXTURES / "v1-sparse-later.params"))
     for ours, theirs in zip(values(fit(net, trainer, range(3, 6))), values(later)):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_faded_recurrence_matches_stock_also_after_its_positions_have_moved(kind):
+    layer, x = getattr(gs.rnn, kind)(24, input_size=6, budget=0.2), noise(5, 3, 6)
+    layer.initialize(mx.init.Normal(0.5))
+    recipe = gs.Recipe(20, fade=True)
+    trainer = gs.Trainer(layer.collect_params(), "adam", {"learning_rate": 0.01}, recipe=recipe)
+    for _ in range(11):
+        with autograd.record():
+            loss = (layer(x) - 0.5).square().sum()
+        loss.backward()
+        trainer.step(1)
+    assert layer.l0_h2h_weight.slice.matrix.base.level == 0
+    stock = getattr(gluon.rnn, kind)(24, input_size=6)
+    assert_twins(layer, copy_into(stock, layer), x)

@@ -116,3 +116,9 @@ def test_a_retained_recurrence_keeps_its_gates_for_a_second_backward(kind):
         return y
 
     assert_twins(net, stock, x, call=after_a_retained_pass)
+
+
+def test_a_wide_lstm_keeps_its_input_its_gates_and_its_two_states():
+    net, _ = chain_twins(lambda: [gluon.rnn.LSTM(300, input_size=4)], x := noise(3, 2, 4))
+    step = 4 * 2 * 300
+    assert saved_by(net, x) == {"0": 4 * x.size + 3 * 4 * step + 2 * (3 + 1) * step}
