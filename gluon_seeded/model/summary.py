@@ -161,7 +161,7 @@ def _row(name: str, weight: SeededWeight, trainer: Trainer | None, held: int) ->
     if trainer is not None and added:
         copies += optimizers.state_count(trainer.optimizer)
     delta, position, gradient = (own.get(key, 0) for key in ("delta", "position", "gradient"))
-    added += own.get("base", 0)  # a file's values under the entries, cached for the optimizer
+    added += own.get("cache", 0)  # a file's values under the entries, or those listed by column
     return SeededRow(
         name, weight.shape, size, len(stored), delta, position, gradient, added, 4 * size * copies
     )

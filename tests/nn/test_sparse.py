@@ -209,3 +209,5 @@ def test_a_faded_recurrence_matches_stock_also_after_its_positions_have_moved(ki
     assert layer.l0_h2h_weight.slice.matrix.base.level == 0
     stock = getattr(gluon.rnn, kind)(24, input_size=6)
     assert_twins(layer, copy_into(stock, layer), x)
+    listed = next(row for row in gs.summary(layer).seeded if "h2h_weight" in row.name)
+    assert listed.optimizer_bytes == 8 * listed.stored_values
