@@ -52,6 +52,11 @@ def normalization(layer: gluon.Block) -> Normalization:
     return Normalization(options["axis"], options["eps"], options["momentum"], not is_special)
 
 
+def momentum(block: gluon.Block) -> float:
+    """Of its running statistics. A block that calls the operator itself gets MXNet's default."""
+    return getattr(block, "_kwargs", {}).get("momentum", 0.9)
+
+
 def max_pooling(layer: gluon.Block) -> tuple[Shape, Shape, Shape, bool] | None:
     """The kernel, stride and padding, and whether it rounds up. None unless channels are first."""
     options = layer._kwargs

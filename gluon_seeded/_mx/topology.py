@@ -86,16 +86,19 @@ def entry_of(array: nd.NDArray) -> str | None:
     return autograd.get_symbol(array).list_outputs()[0] if name_of(array) else None
 
 
-def older_sources(results: Sequence[nd.NDArray], since: int) -> dict[str, symbol.Symbol]:
-    """By `entry_of`, the older arrays that these were computed from by nodes after `since`."""
-    queue, seen, found = [autograd.get_symbol(array) for array in results], set(), {}
+def older_sources(results: Sequence[nd.NDArray], since: int) -> dict[str, list[symbol.Symbol]]:
+    """By `entry_of`, each reading of an older array by the nodes after `since` that made these."""
+    queue, seen = [autograd.get_symbol(array) for array in results], set()
+    found: dict[str, list[symbol.Symbol]] = {}
     while queue:
-        children = queue.pop().get_children()
+        if (node := queue.pop()).name in seen:
+            continue
+        seen.add(node.name)
+        children = node.get_children()
         for number, entry in enumerate([] if children is None else children.list_outputs()):
             if serial(entry) <= since:
-                found[entry] = children[number]
-            elif serial(entry) not in seen:
-                seen.add(serial(entry))
+                found.setdefault(entry, []).append(children[number])
+            else:
                 queue.append(children[number])
     return found
 

@@ -98,23 +98,25 @@ class Replay:
         older = topology.older_sources(outputs, self._since)
         places = (place for param in params for place in self._find(param))
         # A layer that was skipped must get no gradient, not even one of zero.
-        self._places = [p for p in places if topology.entry_of(p.owner[p.number]) in older]
+        self._places = [p for p in places if topology.entry_of(p.array) in older]
         variables = self._variables()
         others = older.keys() - map(topology.entry_of, [*self._sources, *variables])
-        if any(topology.needs_gradient(older[entry]) for entry in others):
+        if any(topology.needs_gradient(older[entry][0]) for entry in others):
             raise NotReplayable(
                 f"{self._name} is recomputed, but uses an array with a gradient that is neither "
                 "its argument nor its Parameter. Pass that as an argument. If the block keeps it "
                 "from call to call, as ZoneoutCell does, recompute its child (`base_cell`) "
                 "instead, or a block that makes all its calls."
             )
+        for each in self._statistics():
+            each.uses = len(older.get(topology.entry_of(each.place.array) or "", [None]))
         self._fingerprints, until = fingerprints(outputs), topology.now()
         are_viewable = list(map(layouts.is_viewable, outputs))
         cut = [array.detach() for array in outputs]
         sources = [*self._sources, *(graph.brought(variable, self._ctx) for variable in variables)]
         # A baton needs a gradient, so it must not be the only input that does.
         may_move = self._statistics() and not runs.is_in_first()
-        if may_move and any(map(topology.needs_gradient, older.values())):
+        if may_move and any(topology.needs_gradient(first) for first, *_ in older.values()):
             sources.append(baton(self._ctx, runs.depth()))
         bulking.avoid_in_next_pass()
         self._until, self._after_pass = until, graph.record_nested(sources, cut, self._backward)
@@ -142,10 +144,11 @@ class Replay:
                     "from the global generators of MXNet, NumPy and Python."
                 )
             room.make_frugally(3 * sum(map(arrays.size_in_bytes, outputs)))
+            for statistic in self._statistics():
+                statistic.before_backward()
             graph.run_back(outputs, heads, sources, targets, is_training)
-            if (
-                self._bypassed_in == graph.current_sweep().number
-            ):  # posted again, so as to come last
+            if self._bypassed_in == graph.current_sweep().number:
+                # Posted again, so as to come last.
                 self._after_pass(lambda: self._after_pass(self._move_the_other_statistics))
             else:
                 for statistic in self._statistics():
@@ -183,7 +186,7 @@ class Replay:
         return results
 
     def _variables(self) -> list[nd.NDArray]:
-        return [owner[number] for owner, number in self._places]
+        return [place.array for place in self._places]
 
     def _find(self, param: gluon.Parameter) -> list[Place]:
         if param.grad_req == "null" or parameter.pending(param):

@@ -16,7 +16,7 @@ import numpy as np
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 
-from .._mx import arrays, blocks, graph, parameter, topology
+from .._mx import arrays, blocks, graph, layers, parameter, topology
 from ..kernels.generator import derive_seed
 from ..weight.initializers import draw_seed
 from . import accounts, layouts, room, trees
@@ -59,7 +59,12 @@ class Run:
         self._seed = derive_seed(draw_seed(), salt)
         self._settings = [(table, _scalars(table)) for table in self.attributes()]
         self._generators = np.random.get_state(), random.getstate()
-        self.statistics = [Statistic(p, ctx) for p in self.params if parameter.is_statistic(p)]
+        momenta = {
+            p: layers.momentum(b) for b in blocks.distinct(*owners) for p in b.params.values()
+        }
+        self.statistics = [
+            Statistic(p, ctx, momenta.get(p, 1)) for p in self.params if parameter.is_statistic(p)
+        ]
         self._older: list[nd.NDArray] = []
         self._state: list[float] = []
 

@@ -158,13 +158,17 @@ def _stage(wrapper: Any, pieces: Sequence[_Piece], given: Arguments) -> tuple[An
             _pass.kept += size
             return results, count
     replay.keep()
+    _pass.kept *= is_sound  # or each later stage might grow until it met such a piece
     return results, count
 
 
 def _may_replay(piece: _Piece) -> bool:
-    """Not if a hook would see both runs, or a private generator would give other numbers."""
-    verdict = _verdicts.get(piece.blocks[0].params, {}).get(autograd.is_training())
-    if piece.is_plain or verdict is False:
+    """Not if a hook would see both runs, or a private generator would give other numbers.
+
+    A piece that has failed its trial still ends a stage, as it did in that pass. A resumed run
+    makes the trial again, and must draw and round as if it had not.
+    """
+    if piece.is_plain:
         return False
     inner = blocks.distinct(*piece.blocks)
     return not (any(map(layers.has_hooks, inner)) or trees.has_generator(list(map(vars, inner))))

@@ -23,6 +23,10 @@ class Place(NamedTuple):
     owner: list[nd.NDArray]
     number: int
 
+    @property
+    def array(self) -> nd.NDArray:
+        return self.owner[self.number]
+
 
 @contextlib.contextmanager
 def swapped(swaps: Iterable[tuple[Place, nd.NDArray]]) -> Iterator[None]:
@@ -53,13 +57,17 @@ def _batons_gradient(ctx: mx.Context, depth: int, thread: int) -> nd.NDArray:
 class Statistic:
     """A replay works on a copy. A change in forward counts from the first run, and one in backward,
     as BatchNorm makes, from the replay. There, waiting for the array itself could deadlock.
+
+    `momentum` is the share of its values that one such change leaves.
     """
 
     _of: ClassVar[weakref.WeakKeyDictionary] = weakref.WeakKeyDictionary()
 
-    def __init__(self, param: gluon.Parameter, ctx: mx.Context) -> None:
-        self.place = Place(*parameter.place(param, ctx))
-        self._array = self.place.owner[self.place.number]
+    def __init__(self, param: gluon.Parameter, ctx: mx.Context, momentum: float) -> None:
+        self.place, self._momentum = Place(*parameter.place(param, ctx)), momentum
+        self.uses = 1
+        """How many operators of the run read it."""
+        self._array = self.place.array
         self._before = self._watched = self._array.asnumpy()
         # All uses of the array share its latest values, so that their updates compound.
         replicas = self._of.setdefault(param, {})
@@ -89,17 +97,23 @@ class Statistic:
                 self.copy().copyto(self._array)
 
     def for_replay(self) -> nd.NDArray:
-        if self._moved:
-            return self.copy()
-        start = self._latest[1]
-        is_first = isinstance(start, np.ndarray)
-        self._start = arrays.from_numpy(start, self._array.ctx) if is_first else start
-        self._copy = self._latest[1] = self._start.copy()
+        self._copy = self.copy()
         return self._copy
 
-    def after_backward(self) -> None:
+    def before_backward(self) -> None:
+        """Go on from where the last replay has left its copy."""
         if not self._moved:
-            array = self._array.as_nd_ndarray()
-            array += nd.where(
-                self._copy != self._start, self._copy - self._start, nd.zeros_like(array)
-            )
+            latest, self._latest[1] = self._latest[1], self._copy
+            is_first = isinstance(latest, np.ndarray)
+            self._start = arrays.from_numpy(latest, self._array.ctx) if is_first else latest
+            self._start.copyto(self._copy)
+
+    def after_backward(self) -> None:
+        """Uses that were not replayed may have moved the array meanwhile. That change decays."""
+        if not self._moved:
+            is_moved, array = self._copy != self._start, self._array.as_nd_ndarray()
+            left = 1 + is_moved * (self._momentum**self.uses - 1)
+            added = nd.where(is_moved, self._copy - left * self._start, nd.zeros_like(left))
+            # These wait for the outer pass, so they must not hold the workspace, as a scalar's do.
+            array *= left
+            array += added

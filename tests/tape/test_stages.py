@@ -7,6 +7,7 @@ import pytest
 from helpers import Residual, assert_close, assert_same_state, assert_twins, chain_twins, noise
 
 import gluon_seeded as gs
+from gluon_seeded.tape import compression
 
 import mxnet as mx
 from mxnet import autograd, gluon, nd
@@ -226,3 +227,53 @@ def test_a_seed_fixes_the_masks():
         with autograd.record():
             found.append(net(x).asnumpy().tobytes())
     assert found[0] != found[1] == found[2]
+
+
+@pytest.mark.parametrize("uses", [1, 3])
+def test_statistics_compound_over_calls_of_which_only_some_are_recomputed(uses):
+    class Repeated(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = nn.Dense(8), nn.BatchNorm(momentum=0.7, scale=False)
+
+        def forward(self, x):
+            return sum(self.norm(self.dense(x)).tanh() for _ in range(uses))
+
+    def call(net, x):
+        return sum(net(x) + net[0].forward(x) + Repeated.forward(net[0], x) for _ in range(3))
+
+    net, stock = chain_twins(lambda: [Repeated()], x := noise(9, 8), nn.Sequential)
+    gs.recompute(net[0])
+    assert_twins(net, stock, x, call=call)
+    assert_same_state(net, stock)
+
+
+def test_a_call_in_predict_mode_is_replayed_with_the_statistics_that_it_saw():
+    def call(net, x):
+        with autograd.predict_mode():
+            clean = net(x)
+        return clean - net(x)
+
+    def build():
+        return [block for _ in range(4) for block in (nn.Dense(8), nn.BatchNorm(), nn.ELU())]
+
+    net, stock = chain_twins(build, x := noise(9, 8))
+    assert_twins(gs.recompute(net, auto=True), stock, x, call=call)
+
+
+@pytest.mark.parametrize("failing", [2, 8, 9])
+def test_the_pass_that_finds_a_stage_unfit_equals_later_ones(failing):
+    """A resumed run begins with such a pass."""
+    net, found = nn.Sequential(), []
+    net.add(*(block for _ in range(12) for block in (Layer(), nn.Dropout(0.2))))
+    net[2 * failing].twist = attribute
+    gs.compress_activations(gs.convert(net, 0.5), 4).initialize()
+    gs.recompute(net, auto=True)
+    for _ in range(2):
+        mx.random.seed(0)
+        compression.forget_repeats()
+        with autograd.record():
+            y = net(noise(64, 8))
+        y.backward()
+        found.append([p.grad().asnumpy().tobytes() for p in net.collect_params().values()])
+    assert found[0] == found[1]
