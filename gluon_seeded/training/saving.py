@@ -17,7 +17,7 @@ from .._mx import trainer as private
 from ..core import Matrix
 from ..core.interrupts import uninterrupted
 from ..files.container import Arrays
-from ..files.errors import require
+from ..files.errors import a_few, require
 from ..selection import Fixed
 from ..tape import compression
 from . import attributes, fine_tunes, optimizers, progress
@@ -38,6 +38,7 @@ def describe(state: State, stored: Arrays) -> dict[str, Any]:
         item: dict[str, Any] = {
             "seeded": isinstance(slot, SeededSlot),
             "updates": private.update_counts(optimizer).get(slot.index),
+            "frozen": _is_frozen(slot),
         }
         if isinstance(slot, SeededSlot):
             item.update(progress.describe(state, slot, stored))
@@ -129,6 +130,7 @@ def prepare(
             ordinary[slot] = [stored.get(number) for number in item["state"]]
             _check_state(probe, slot, ordinary[slot], array.shape, array.dtype)
     _warn_of_other_settings(replace(state, rule=rule), saved)
+    _warn_of_frozen(slots, items)
 
     @uninterrupted
     def restore() -> None:
@@ -172,6 +174,20 @@ def _warn_of_other_settings(state: State, saved: dict[str, Any]) -> None:
         warnings.warn(
             f"Training resumes with this trainer's settings, not the saved ones: "
             f"{'; '.join(differences)}.",
+            stacklevel=4,
+        )
+
+
+def _is_frozen(slot: Slot) -> bool:
+    return slot.param.is_frozen if isinstance(slot, SeededSlot) else not slot.learns
+
+
+def _warn_of_frozen(slots: list[Slot], items: list[dict[str, Any]]) -> None:
+    pairs = zip(slots, items)
+    if names := [s.name for s, item in pairs if item.get("frozen") is False and _is_frozen(s)]:
+        warnings.warn(
+            f"Training resumes without {a_few(names, 5)}, which learned in the saved run and "
+            'are frozen here. To go on as that did, set grad_req to "write".',
             stacklevel=4,
         )
 

@@ -7,6 +7,7 @@ from helpers import weights
 
 import gluon_seeded as gs
 
+from mxnet import gluon
 from mxnet.gluon import nn
 
 Q = {f"layers.{n}.q_proj.{part}" for n in "01" for part in ("weight", "bias")}
@@ -92,3 +93,29 @@ def test_a_run_resumes_and_another_layer_can_be_thawed():
     assert_arrays_equal(arrays_of(fit(other, resumed)), arrays_of(fit(net, trainer)))
     net.layers[0].up_proj.weight.grad_req = "write"
     assert changed(fit(net, trainer), base) == Q | {"layers.0.up_proj.weight"}
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("bias", ["l0_i2h_bias", "l0_h2h_bias"]), ("0.l0_h2h_weight", ["l0_h2h_weight"])],
+)
+def test_a_recurrent_layers_parameters_go_by_their_attributes(target, expected):
+    def build():
+        (net := nn.Sequential()).add(gluon.rnn.LSTM(4, input_size=3))
+        return net
+
+    (stock := build()).initialize()
+    stock.save_parameters("base.params")
+    (layer,) = gs.convert(build(), 0.5, base="base.params", targets=target)
+    assert [name for name, p in layer._reg_params.items() if p.grad_req != "null"] == expected
+
+
+def test_resuming_says_if_a_thawed_layer_is_frozen_again():
+    publish(Decoder(True))
+    first, second = (gs.convert(Decoder(True), 0.5, base="base", targets="q_proj") for _ in "12")
+    first.layers[0].up_proj.weight.grad_req = "write"
+    gs.save_checkpoint("state", fit(first, trainer := adam(first)), trainer)
+    with pytest.warns(
+        UserWarning, match=f"resumes without {second.layers[0].up_proj.weight.name},"
+    ):
+        gs.load_checkpoint("state", second, adam(second))

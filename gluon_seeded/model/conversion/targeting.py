@@ -50,6 +50,10 @@ def _paths(net: Block, rename: naming.Rename) -> dict[str, set[Parameter]]:
                 paths[".".join(parts[: end + 1])].add(param)
     for path, block in blocks.walk(net):
         paths[block.name].update(paths.get(path, ()))
+        # A recurrent layer is saved under other names than its attributes, such as `l0_h2h_bias`.
+        for name, param in blocks.own_parameters(block).items():
+            for ending in (name, name.replace("_", ".")):
+                paths[f"{path}.{ending}".lstrip(".")].add(param)
     return paths
 
 
