@@ -8,7 +8,7 @@ the whole process, with its imports and its tokenizer.
   generate  tokens a second, with a cache
   logits    their gap from transformers', before training and after merging
   billion   a step on a random base of a billion weights, in the same architecture
-  loss      each side tries its rates on the text's ninth tenth, and runs its best with each seed
+  loss      each side tries six settings on the text's ninth tenth, and runs its best with each seed
 """
 
 from __future__ import annotations
@@ -39,7 +39,20 @@ from finetune import example
 
 RANK, PROMPT, NEW_TOKENS, HELD_OUT = 8, 16, 64, 8192
 TITLES = {"lora": "LoRA, peft", "ours": "gluon_seeded"}
-RATES = {"lora": [5e-4, 1e-3, 2e-3], "ours": [5e-4, 1e-3, 2e-3]}
+READERS = [f"{name}_proj" for name in ("q", "k", "v", "gate", "up")]  # of the residual stream
+READERS_RANK = 12  # which gives LoRA 2% more values there
+TRIES: dict[str, list[dict[str, Any]]] = {
+    "lora": [
+        *({"rate": rate} for rate in (5e-4, 1e-3, 1.4e-3, 2e-3)),
+        {"rate": 1.4e-3, "decay": 3},
+        {"rate": 1e-3, "readers": True},
+    ],
+    "ours": [
+        *({"rate": rate} for rate in (5e-4, 1e-3, 2e-3)),
+        {"rate": 1e-3, "decay": 1},
+        *({"rate": rate, "decay": 1, "readers": True} for rate in (6e-4, 1e-3)),
+    ],
+}
 BILLION = {
     "hidden_size": 2048,
     "intermediate_size": 5632,
@@ -61,8 +74,11 @@ class Run(NamedTuple):
     length: int = 512
     recompute: bool = False
     steps: int = 200
-    rate: float = 1e-3
+    rate: float = 5e-4
     seed: int = 0
+    decay: float | None = None
+    readers: bool = False
+    """Whether only the `READERS` train, and not all linear layers."""
 
 
 class Model(NamedTuple):
@@ -73,14 +89,19 @@ class Model(NamedTuple):
     merge: Callable[[Path], None] | None = None
 
 
+def _targets(run: Run) -> str | list[str]:
+    return READERS if run.readers else "all-linear"
+
+
 def ours(run: Run) -> Model:
     llama, folder = example("llama"), Path(run.folder)
     matrices = llama.Llama(llama.read_config(folder)).layers.collect_params(".*weight").values()
-    net = llama.load(folder, sum(RANK * sum(p.shape) for p in matrices), run.recompute, run.seed)
+    budget, targets = sum(RANK * sum(p.shape) for p in matrices), _targets(run)
+    net = llama.load(folder, budget, run.recompute, run.seed, targets)
     trainers = []  # generating needs none
 
     def step(window: np.ndarray) -> None:
-        trainers[:] = trainers or [llama.trainer_for(net, run.rate, run.steps)]
+        trainers[:] = trainers or [llama.trainer_for(net, run.rate, run.steps, run.decay)]
         llama.train_step(net, trainers[0], window)
 
     def merge(out: Path) -> None:
@@ -109,10 +130,12 @@ def lora(run: Run) -> Model:
     if run.steps:
         import peft
 
-        net = peft.get_peft_model(net, peft.LoraConfig(r=RANK, target_modules="all-linear")).train()
-        adam = torch.optim.Adam(
-            [p for p in net.parameters() if p.requires_grad], run.rate, fused=True
-        )
+        rank = READERS_RANK if run.readers else RANK
+        net = peft.get_peft_model(
+            net, peft.LoraConfig(r=rank, target_modules=_targets(run))
+        ).train()
+        params = [p for p in net.parameters() if p.requires_grad]
+        adam = torch.optim.AdamW(params, run.rate, weight_decay=run.decay or 0, fused=True)
         taper = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: min(1, (1 - n / run.steps) / 0.3))
 
     def logits(ids: np.ndarray) -> torch.Tensor:
@@ -265,17 +288,17 @@ def billion(run: Run) -> None:
     )
 
 
-def loss(run: Run, rates: dict[str, list[float]], seeds: int) -> None:
-    rows = [["The base", "", "", f"{call('loss', run._replace(steps=0), 9, 10):.3f}"]]
-    for side, own in rates.items():
-        tries = [run._replace(side=side, rate=rate) for rate in own]
-        scores = call_all([("loss", each, 8, 9) for each in tries], CORES) if own[1:] else []
-        best = tries[int(np.nanargmin(scores or [0]))]
+def loss(run: Run, seeds: int) -> None:
+    tried, rows = [], [["The base", f"{call('loss', run._replace(steps=0), 9, 10):.3f}"]]
+    for side, settings in TRIES.items():
+        tries = [run._replace(side=side, **each) for each in settings]
+        scores = call_all([("loss", each, 8, 9) for each in tries], CORES)
+        best = tries[int(np.nanargmin(scores))]
         found = call_all([("loss", best._replace(seed=n), 9, 10) for n in range(seeds)], CORES)
-        tried = ", ".join(f"{score:.3f} at {rate:g}" for score, rate in zip(scores, own))
-        rows.append([TITLES[side], tried, f"{best.rate:g}", mean_and_spread(found, 3)])
-    last = f"Last tenth, after {run.steps} steps of {run.length} tokens, {seeds} seeds"
-    print_table(["Side", "Loss on the ninth tenth, by rate", "Rate", last], rows)
+        tried += [[TITLES[side], each, f"{score:.3f}"] for each, score in zip(settings, scores)]
+        rows.append([TITLES[side], mean_and_spread(found, 3)])
+    print_table(["Side", "Settings", "Loss on the ninth tenth"], tried)
+    print_table(["Side", f"Last tenth, after {run.steps} steps of {run.length} tokens"], rows)
 
 
 def main() -> None:
@@ -288,13 +311,9 @@ def main() -> None:
     add("--parts", nargs="+", choices=parts, default=parts)
     add("--turns", type=int, default=7, help="timed turns, and steps before merging (7)")
     add("--steps", type=int, default=200, help="of a run for the loss (200)")
-    add("--length", type=int, default=512, help="tokens in a step, for the loss (512)")
+    add("--length", type=int, default=128, help="tokens in a step, for the loss (128)")
     add("--seeds", type=int, default=3, help="for the loss (3)")
-    for side, rates in RATES.items():
-        add(f"--{side}-rates", nargs="+", type=float, default=rates, help=f"to try ({rates})")
     args = parser.parse_args()
-    if len(args.lora_rates) != len(args.ours_rates):
-        parser.error("both sides must try as many rates")
     with tempfile.TemporaryDirectory() as work:
         run, text = Run("ours", args.model, work), Path(args.data, "text/tinyshakespeare.txt")
         run = run._replace(folder=call("prepare", run, str(text)))
@@ -314,8 +333,7 @@ def main() -> None:
         if "billion" in args.parts:
             billion(run)
         if "loss" in args.parts:
-            rates = {"lora": args.lora_rates, "ours": args.ours_rates}
-            loss(run._replace(steps=args.steps, length=args.length), rates, args.seeds)
+            loss(run._replace(steps=args.steps, length=args.length), args.seeds)
 
 
 if __name__ == "__main__":

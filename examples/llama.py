@@ -25,7 +25,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from mxnet.ndarray import NDArray
 
-MODEL, BUDGET, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.023, 1e-3
+MODEL, BUDGET, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.023, 5e-4
 SAVE_EVERY = 300  # seconds, which is the most that a crash can lose
 Cache = gs.nn.KeyValueCache
 
@@ -82,15 +82,20 @@ def published_name(name: str) -> str:
     return name if name.startswith("lm_head") else "model." + name.replace("gamma", "weight")
 
 
-def load(folder: Path, budget: float, recompute: bool = True, seed: int = 0) -> Llama:
+def load(
+    folder: Path,
+    budget: float,
+    recompute: bool = True,
+    seed: int = 0,
+    targets: str | list[str] = "all-linear",
+) -> Llama:
     net = Llama(read_config(folder), recompute)
-    return gs.convert(net, budget, seed, base=folder, rename=published_name, targets="all-linear")
+    return gs.convert(net, budget, seed, base=folder, rename=published_name, targets=targets)
 
 
-def trainer_for(net: Llama, rate: float, steps: int) -> gs.Trainer:
-    return gs.Trainer(
-        net.collect_params(), "adam", {"learning_rate": rate}, recipe=gs.Recipe(steps)
-    )
+def trainer_for(net: Llama, rate: float, steps: int, decay: float | None = None) -> gs.Trainer:
+    settings = {"recipe": gs.Recipe(steps), "delta_decay": decay}
+    return gs.Trainer(net.collect_params(), "adam", {"learning_rate": rate}, **settings)
 
 
 def losses(net: Llama, window: np.ndarray) -> NDArray:
