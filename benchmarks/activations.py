@@ -65,21 +65,9 @@ class Bottleneck(nn.HybridBlock):
         return self.relu(self.bn3(self.conv3(y)) + self.shortcut(x))
 
 
-class AttentionWithoutScores(nets.Attention):
-    """The same layer, with this package's operator in the place of MXNet's."""
-
-    def __init__(self, size: int, heads: int, context: int) -> None:
-        super().__init__(size, heads, context)
-        self.attention = gs.nn.Attention(heads, causal=True)
-
-    def attend(self, F: Any, qkv: Any) -> Any:
-        return self.attention(qkv)
-
-
 def build(name: str, is_stock: bool) -> gluon.Block:
     if name in TRANSFORMERS:
-        layer = nets.Attention if is_stock or name == "transformer" else AttentionWithoutScores
-        return nets.chain(*(layer(512, 8, 512) for _ in range(4)))
+        return nets.wide_transformer(512, is_stock or name == "transformer")
     if name != "own_resnet50":
         return gluon.model_zoo.vision.get_model(name)
     net = nn.HybridSequential()

@@ -1,8 +1,10 @@
-"""The stock nets of the accuracy benchmarks. Each takes a width, where 1 is the full one."""
+"""The benchmarks' nets. Those for accuracy take a width, where 1 is the full one."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import gluon_seeded as gs
 
 from mxnet import gluon
 from mxnet.gluon import nn
@@ -94,6 +96,23 @@ class Attention(nn.HybridBlock):
         scores = F.batch_dot(q, k, transpose_b=True) / (self.size / self.heads) ** 0.5
         mixed = F.batch_dot(F.broadcast_sub(scores, 1e9 * future).softmax(), v)
         return mixed.reshape((-4, -1, self.heads, 0, 0)).swapaxes(1, 2).reshape((0, 0, -3))
+
+
+class AttentionWithoutScores(Attention):
+    """The same layer, with this package's operator in the place of MXNet's."""
+
+    def __init__(self, size: int, heads: int, context: int) -> None:
+        super().__init__(size, heads, context)
+        self.attention = gs.nn.Attention(heads, causal=True)
+
+    def attend(self, F: Any, qkv: Any) -> Any:
+        return self.attention(qkv)
+
+
+def wide_transformer(context: int, is_stock: bool) -> nn.HybridSequential:
+    """Four layers of 512, with eight heads."""
+    layer = Attention if is_stock else AttentionWithoutScores
+    return chain(*(layer(512, 8, context) for _ in range(4)))
 
 
 def transformer(width: float) -> nn.HybridSequential:

@@ -134,7 +134,7 @@ def build(work: Work, share: float | None) -> nn.Module:
         stages = [chain(nn.Conv2d(a, b, 5), relu, nn.MaxPool2d(2)) for a, b in ((1, 16), (16, 32))]
         return chain(*stages, nn.Flatten(), dense(512, 256), relu, dense(256, 10))
     net = chain()
-    if work.net == "transformer":
+    if work.net.endswith("transformer"):
         for _ in range(4):
             net.append(
                 residual(nn.LayerNorm(512), dense(512, 1536), Apply(_attend), dense(512, 512))

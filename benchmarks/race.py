@@ -30,12 +30,15 @@ class Race(NamedTuple):
     epochs: int
     goal: float | None
     """The error in % whose first time is printed. None stands for the dense net's last."""
+    sides: tuple[str, ...] = tuple(COLORS)
 
 
 RACES = {
     "mlp": Race("MNIST, MLP 784-2048-2048-10, 2%", nets.wide_mlp, 0.02, 1, 4.0),
     "lenet5": Race("MNIST, LeNet-5, 5%", nets.lenet5, 0.05, 1, 2.0),
-    "cifar": Race("CIFAR-10, ResNet-18, 5%", nets.resnet18, 0.05, 3, None),
+    "cifar": Race(
+        "CIFAR-10, ResNet-18, 5%", nets.resnet18, 0.05, 3, None, ("dense", "narrower", "faded")
+    ),
 }
 
 
@@ -80,9 +83,10 @@ if __name__ == "__main__":
     args, rows = parser.parse_args(), []
     figure = Figure((4 * len(args.only), 3), layout="constrained")
     for ax, name in zip(figure.subplots(1, len(args.only), squeeze=False)[0], args.only):
-        curves = {side: call(name, side, args.data) for side in COLORS}
+        curves = {side: call(name, side, args.data) for side in RACES[name].sides}
         title, goal = RACES[name].title, RACES[name].goal or curves["dense"][-1][1]
-        rows.append([title, f"{goal:.2f}%", *(cell(points, goal) for points in curves.values())])
+        cells = (cell(curves[side], goal) if side in curves else "" for side in COLORS)
+        rows.append([title, f"{goal:.2f}%", *cells])
         for side, points in curves.items():
             ax.plot(*zip(*points), "o-", color=COLORS[side], label=side, markersize=3)
         ax.set(title=title, xlabel="seconds of training", ylabel="test error, %")

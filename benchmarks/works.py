@@ -37,6 +37,9 @@ WORKS = {
     "transformer": Work(
         "Transformer, 4 x 512, 5%, 8 x 64 tokens", "transformer", 0.05, (8, 64, 512)
     ),
+    "gs_transformer": Work(
+        "the same, with `gs.nn.Attention` on our sides", "gs_transformer", 0.05, (8, 64, 512)
+    ),
     "tiny": Work("Dense 16, 50%, batch 4", "tiny", 0.5, (4, 16), False),
     "numpy": Work("the first row, NumPy backend", "wide", 0.01, (32, 4096), False, backend="numpy"),
 }
@@ -49,7 +52,7 @@ def labels(work: Work) -> np.ndarray:
     )
 
 
-def gluon_net(work: Work) -> Any:
+def gluon_net(work: Work, is_stock: bool = True) -> Any:
     import nets
 
     from mxnet import gluon
@@ -64,8 +67,8 @@ def gluon_net(work: Work) -> Any:
     if work.net == "convnet":
         stages = [b for n in (16, 32) for b in (nn.Conv2D(n, 5, activation="relu"), nn.MaxPool2D())]
         return nets.chain(*stages, nn.Dense(256, "relu"), nn.Dense(10))
-    if work.net == "transformer":
-        return nets.chain(*(nets.Attention(512, 8, work.shape[1]) for _ in range(4)))
+    if work.net.endswith("transformer"):
+        return nets.wide_transformer(work.shape[1], work.net == "transformer" or is_stock)
     if work.net == "lenet":
         return nets.mlp(1)
     vision = gluon.model_zoo.vision
@@ -85,7 +88,8 @@ def gluon_step(
     import mxnet as mx
     from mxnet import autograd, gluon, nd
 
-    net, inputs, targets = net or gluon_net(work), nd.array(x), nd.array(labels(work))
+    net = net or gluon_net(work, side == "stock")
+    inputs, targets = nd.array(x), nd.array(labels(work))
     if side != "stock":
         net.infer_shape(inputs)
         gs.convert(net, work.budget)

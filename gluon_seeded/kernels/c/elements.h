@@ -82,9 +82,11 @@ static void transpose(Job *job) {
 
 /* 96 multiply-adds for each of `length` rounds, on registers alone: what a core can do at best. */
 static void spin(Job *job) {
-    vec sums[12], s = SPLAT(job->scale);
-    for (int i = 0; i < 12; i++) sums[i] = SPLAT((float)i);
+    enum { SUMS = 96 / SLIM };
+    const slim s = SLIM_SPLAT(job->scale);
+    __typeof__(SLIM_FMA(s, s, s)) sums[SUMS]; /* as in `multiply_broad` */
+    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = SLIM_SPLAT((float)i);
     for (int64_t round = job->length; round > 0; round--)
-        for (int i = 0; i < 12; i++) sums[i] = FMA(s, sums[i], s);
-    for (int i = 0; i < 12; i++) job->keep += sums[i][0];
+        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = SLIM_FMA(s, s, sums[i]);
+    UNROLLED for (int i = 0; i < SUMS; i++) job->keep += sums[i][0];
 }

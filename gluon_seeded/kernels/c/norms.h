@@ -25,10 +25,10 @@ static Channels channels_of(const Job *job, int64_t index) {
 #define EACH_LANE(c, i) for (int64_t j = i * c.pixels; j < (i + 1) * c.pixels; j++)
 
 static inline float sum_of(const float *values, int64_t n) {
-    vec sums = {0};
+    slim sums = {0};
     int64_t i = 0;
-    for (; i + 8 <= n; i += 8) sums += AT(values + i);
-    float sum = SUM(sums);
+    for (; i + SLIM <= n; i += SLIM) sums += SLIM_AT(values + i);
+    float sum = SLIM_SUM(sums);
     for (; i < n; i++) sum += values[i];
     return sum;
 }

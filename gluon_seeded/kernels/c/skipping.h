@@ -35,15 +35,18 @@ SPECIALIZED void add_lines(const Inputs *in, int64_t examples, const float *line
     for (int64_t j = 0; j < examples; j++, sums += SKIP_OUTPUTS) {
         const float *values = in->values[j];
         broad own[SKIP_VECTORS];
-        for (int v = 0; v < SKIP_VECTORS; v++) own[v] = BROAD_AT(sums + BROAD * v);
+        UNROLLED for (int v = 0; v < SKIP_VECTORS; v++) own[v] = BROAD_AT(sums + BROAD * v);
         for (uint64_t mask = in->masks[j]; mask; mask &= mask - 1) {
             const uint64_t k = (unsigned)__builtin_ctzll(mask);
             const broad s = BROAD_SPLAT(values[k]);
             const float *line = lines + k * ld;
             __asm__("" : "+r"(line)); /* or GCC works out each vector's address anew */
-            for (int v = 0; v < SKIP_VECTORS; v++) own[v] = BROAD_FMA(s, BROAD_AT(line + BROAD * v), own[v]);
+            UNROLLED for (int v = 0; v < SKIP_VECTORS; v++) {
+                own[v] = BROAD_FMA(s, BROAD_AT(line + BROAD * v), own[v]);
+                if (BROAD < 8 && v % 4 == 3) __asm__ volatile("" ::: "memory"); /* as in `multiply_broad` */
+            }
         }
-        for (int v = 0; v < SKIP_VECTORS; v++) BROAD_AT(sums + BROAD * v) = own[v];
+        UNROLLED for (int v = 0; v < SKIP_VECTORS; v++) BROAD_AT(sums + BROAD * v) = own[v];
     }
 }
 

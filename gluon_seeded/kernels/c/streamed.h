@@ -17,26 +17,26 @@ static int read_part(const Job *job, const Part *part, float *room, Matrix *w) {
     return 1;
 }
 
-/* Two bfloat16 values fill a float's bits, so x's even and odd places are put apart, by sixteens. */
+/* Two bfloat16 values fill a float's bits, so x's even and odd places are put apart, a vector of each. */
 static void unzip(const float *x, int64_t n, float *restrict out) {
     int64_t i = 0;
-    for (; i < n / 32 * 32; i += 16)
-        for (int j = 0; j < 8; j++) out[i + j] = x[i + 2 * j], out[i + 8 + j] = x[i + 2 * j + 1];
+    for (; i < n / (4 * SLIM) * (4 * SLIM); i += 2 * SLIM)
+        for (int j = 0; j < SLIM; j++) out[i + j] = x[i + 2 * j], out[i + SLIM + j] = x[i + 2 * j + 1];
     for (; i < n; i++) out[i] = x[i];
 }
 
 static inline float dot_bfloat16(const uint16_t *values, const float *unzipped, int64_t n) {
-    typedef uint32_t pairs __attribute__((vector_size(32), aligned(2), may_alias));
-    vec sums[4] = {{0}};
+    typedef uint32_t pairs __attribute__((vector_size(4 * SLIM), aligned(2), may_alias));
+    slim sums[4] = {{0}};
     int64_t i = 0;
-    for (; i + 32 <= n; i += 32)
-        for (int v = 0; v < 4; v += 2) {
-            const pairs bits = *(const pairs *)(values + i + 8 * v);
-            sums[v] = FMA((vec)(bits << 16), AT(unzipped + i + 8 * v), sums[v]);
-            sums[v + 1] = FMA((vec)(bits & 0xFFFF0000), AT(unzipped + i + 8 * v + 8), sums[v + 1]);
+    for (; i + 4 * SLIM <= n; i += 4 * SLIM)
+        UNROLLED for (int v = 0; v < 4; v += 2) {
+            const pairs bits = *(const pairs *)(values + i + SLIM * v);
+            sums[v] = SLIM_FMA((slim)(bits << 16), SLIM_AT(unzipped + i + SLIM * v), sums[v]);
+            sums[v + 1] = SLIM_FMA((slim)(bits & 0xFFFF0000), SLIM_AT(unzipped + i + SLIM * (v + 1)), sums[v + 1]);
         }
     sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    float sum = SUM(sums[0]);
+    float sum = SLIM_SUM(sums[0]);
     for (; i < n; i++) sum += bfloat16(values, i) * unzipped[i];
     return sum;
 }

@@ -33,27 +33,28 @@ static inline const float *plain_values(const Matrix *w) {
 
 /* `build` and `dot` in one, for the commonest base. A batch of one then costs only the generating. */
 static inline float uniform_dot(const Matrix *w, uint64_t start, int64_t length, const float *x, int64_t *entry) {
-    typedef uint32_t words __attribute__((vector_size(32)));
+    typedef uint32_t words __attribute__((vector_size(4 * SLIM)));
     float tracked = 0, rest = 0;
     int64_t e = *entry;
     EACH_ENTRY(w, e, start, length) tracked += w->delta[e] * x[place];
     *entry = e;
-    vec sums[4] = {{0}};
+    slim sums[4] = {{0}};
     for (int n; length > 0; start += n, x += n, length -= n) {
         n = MIN(length, (int64_t)(BLOCK - start % BLOCK));
         const Walk walk = walk_from(w->base.seed, start);
-        words counters = walk.counter + walk.stride * (words){0, 1, 2, 3, 4, 5, 6, 7};
+        words counters = {0};
+        for (int lane = 0; lane < SLIM; lane++) counters[lane] = walk.counter + walk.stride * lane;
         int i = 0;
-        for (; i + 32 <= n; i += 32)
-            for (int v = 0; v < 4; v++, counters += 8 * walk.stride) {
+        for (; i + 4 * SLIM <= n; i += 4 * SLIM)
+            UNROLLED for (int v = 0; v < 4; v++, counters += SLIM * walk.stride) {
                 words z = counters;
                 MIX32(z);
-                sums[v] = FMA(__builtin_convertvector((lanes)z, vec), AT(x + i + 8 * v), sums[v]);
+                sums[v] = SLIM_FMA(__builtin_convertvector((slim_lanes)z, slim), SLIM_AT(x + i + SLIM * v), sums[v]);
             }
         for (; i < n; i++) rest += (float)mix32(walk.counter + i * walk.stride) * x[i];
     }
     sums[0] += sums[1] + (sums[2] + sums[3]);
-    return (SUM(sums[0]) + rest) * (w->base.scale * 0x1p-31f) + tracked;
+    return (SLIM_SUM(sums[0]) + rest) * (w->base.scale * 0x1p-31f) + tracked;
 }
 
 TASK(thin_task) {
