@@ -8,7 +8,7 @@ the whole process, with its imports and its tokenizer.
   generate  tokens a second, with a cache
   logits    their gap from transformers', before training and after merging
   billion   a step on a random base of a billion weights, in the same architecture
-  loss      each side tries six settings on the text's ninth tenth, and runs its best with each seed
+  loss      each side tries eight settings on the text's ninth tenth, and runs its best by seed
 """
 
 from __future__ import annotations
@@ -43,14 +43,17 @@ READERS = [f"{name}_proj" for name in ("q", "k", "v", "gate", "up")]  # of the r
 READERS_RANK = 12  # which gives LoRA 2% more values there
 TRIES: dict[str, list[dict[str, Any]]] = {
     "lora": [
-        *({"rate": rate} for rate in (5e-4, 1e-3, 1.4e-3, 2e-3)),
+        *({"rate": rate} for rate in (5e-4, 7e-4, 1e-3, 1.4e-3, 2e-3)),
         {"rate": 1.4e-3, "decay": 3},
         {"rate": 1e-3, "readers": True},
+        {"rate": 2e-3, "falls": True},
     ],
     "ours": [
         *({"rate": rate} for rate in (5e-4, 1e-3, 2e-3)),
         {"rate": 1e-3, "decay": 1},
         *({"rate": rate, "decay": 1, "readers": True} for rate in (6e-4, 1e-3)),
+        {"rate": 6e-4, "readers": True, "norms": True},
+        {"rate": 1e-3, "readers": True, "falls": True},
     ],
 }
 BILLION = {
@@ -79,6 +82,10 @@ class Run(NamedTuple):
     decay: float | None = None
     readers: bool = False
     """Whether only the `READERS` train, and not all linear layers."""
+    norms: bool = False
+    """Whether the norms' gains train beside those, within the budget."""
+    falls: bool = False
+    """Whether the rate falls linearly from the first step on."""
 
 
 class Model(NamedTuple):
@@ -90,18 +97,24 @@ class Model(NamedTuple):
 
 
 def _targets(run: Run) -> str | list[str]:
-    return READERS if run.readers else "all-linear"
+    return READERS + ["gamma"] * run.norms if run.readers else "all-linear"
 
 
 def ours(run: Run) -> Model:
     llama, folder = example("llama"), Path(run.folder)
-    matrices = llama.Llama(llama.read_config(folder)).layers.collect_params(".*weight").values()
-    budget, targets = sum(RANK * sum(p.shape) for p in matrices), _targets(run)
-    net = llama.load(folder, budget, run.recompute, run.seed, targets)
+    from mxnet.lr_scheduler import PolyScheduler
+
+    empty = llama.Llama(llama.read_config(folder))
+    budget = sum(RANK * sum(p.shape) for p in empty.layers.collect_params(".*weight").values())
+    budget -= run.norms * sum(p.shape[0] for p in empty.collect_params(".*gamma").values())
+    net = llama.load(folder, budget, run.recompute, run.seed, _targets(run))
     trainers = []  # generating needs none
 
     def step(window: np.ndarray) -> None:
-        trainers[:] = trainers or [llama.trainer_for(net, run.rate, run.steps, run.decay)]
+        if not trainers:
+            trainers.append(llama.trainer_for(net, run.rate, run.steps, run.decay))
+            if run.falls:
+                trainers[0].optimizer.lr_scheduler = PolyScheduler(run.steps, run.rate, pwr=1)
         llama.train_step(net, trainers[0], window)
 
     def merge(out: Path) -> None:
@@ -136,7 +149,10 @@ def lora(run: Run) -> Model:
         ).train()
         params = [p for p in net.parameters() if p.requires_grad]
         adam = torch.optim.AdamW(params, run.rate, weight_decay=run.decay or 0, fused=True)
-        taper = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: min(1, (1 - n / run.steps) / 0.3))
+        taper = torch.optim.lr_scheduler.LambdaLR(
+            adam,
+            lambda n: min(1, (1 - n / run.steps) / 0.3) * (1 - run.falls * (n + 1) / run.steps),
+        )
 
     def logits(ids: np.ndarray) -> torch.Tensor:
         return net(input_ids=torch.tensor(ids[None]).long(), use_cache=False).logits
