@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -41,6 +43,14 @@ def loops(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def repeatable():
     mx.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -12,14 +12,6 @@ import gluon_seeded as gs
 from mxnet import autograd, gluon
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c():
-    """A shell starts a background job with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def signalled_at(line, action, number, modules=("",)):
     """Run `action`, with a signal before that line of these modules. False if it has fewer."""
     lines, names = itertools.count(), tuple(f"gluon_seeded.{name}" for name in modules)
