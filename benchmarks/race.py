@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 import time
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -84,6 +85,7 @@ if __name__ == "__main__":
     figure = Figure((4 * len(args.only), 3), layout="constrained")
     for ax, name in zip(figure.subplots(1, len(args.only), squeeze=False)[0], args.only):
         curves = {side: call(name, side, args.data) for side in RACES[name].sides}
+        print(curves, file=sys.stderr, flush=True)
         title, goal = RACES[name].title, RACES[name].goal or curves["dense"][-1][1]
         cells = (cell(curves[side], goal) if side in curves else "" for side in COLORS)
         rows.append([title, f"{goal:.2f}%", *cells])
