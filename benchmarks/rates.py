@@ -52,10 +52,8 @@ def on_text(model: Model, budget: float, trainer_for: Trainer, text: Path) -> fl
     """It trains on the text's first eight tenths, and is judged on the ninth."""
     script, llama = example(model.script), example("llama")
     tokenizer = llama.read_tokenizer(folder := llama.download(model.name))
-    windows, rng = (
-        llama.windows_of(llama.read_text(text), tokenizer, LENGTH),
-        np.random.default_rng(0),
-    )
+    windows = llama.windows_of(llama.read_text(text), tokenizer, LENGTH)
+    rng = np.random.default_rng(0)
     train, test, _ = np.split(windows, [len(windows) * 8 // 10, len(windows) * 9 // 10])
     trainer = trainer_for(net := script.load(folder, budget))
     for window in rng.permutation(train)[:STEPS]:
