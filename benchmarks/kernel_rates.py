@@ -57,7 +57,10 @@ def products(
 def arithmetic() -> dict[str, Kernel]:
     wide, image = matrix(N, N, 0.01), ones(16, 64, 28, 28)
     window = Window((3, 3), (1, 1), (1, 1), (1, 1), 1, False)
-    plan, table = unfolding(window, image.shape, (28, 28)), pixel_table(window, (28, 28), (28, 28))
+    plan, table = (
+        unfolding(window, image.shape, (28, 28), 64),
+        pixel_table(window, (28, 28), (28, 28)),
+    )
     planes, stock = ones(4, 16, 64, 28 * 28), nd.ones((N, N))
     batch, tile = nd.ones((32, N)), ones(30, N)
     half = np.random.default_rng(0).integers(2, size=(128, N)).astype(np.float32)

@@ -69,20 +69,21 @@ class Outer(Source):
         kernels.sampled(targets, self._dy, self._x, self._groups)
 
     def add_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
-        kernels.outer(w, self._dy, as_array(self._x), int(rows[0]), tile, self._groups)
+        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups)
 
     def write_to(self, w: Matrix, rows: np.ndarray, tile: np.ndarray) -> None:
-        kernels.outer(w, self._dy, as_array(self._x), int(rows[0]), tile, self._groups, add=False)
+        kernels.outer(w, self._dy, self._x, int(rows[0]), tile, self._groups, add=False)
 
     def kept(self, w: Matrix, shelf: Shelf) -> Source:
         # Multiply factors now if they are large. The limit is lower for images, since selection
         # would unfold those again for each tile.
-        x = as_array(self._x)
-        if _held(self._dy) + _held(x) > w.size * (2 if x.ndim < 4 else 1 / 3):
+        x = self._x
+        is_matrix = isinstance(x, np.ndarray) and x.ndim < 4
+        if _held(self._dy) + _held(x) > w.size * (2 if is_matrix else 1 / 3):
             whole = np.empty((w.rows, w.cols), np.float32)
             kernels.outer(w, self._dy, x, 0, whole, self._groups, add=False)
             return shelf.put(whole)
-        return self._owned(x)
+        return self._owned(as_array(x))
 
     def kept_if_small(self, most: int) -> Source | None:
         return self._owned(self._x) if self._dy.size + self._x.size <= most else None
@@ -91,7 +92,8 @@ class Outer(Source):
         return Outer(self._dy.copy("K") if self._borrowed else self._dy, x, self._groups)
 
 
-def _held(view: np.ndarray) -> int:
+def _held(x: Features) -> int:
+    view = x if isinstance(x, np.ndarray) else x.by_channel
     return view.base.size if isinstance(view.base, np.ndarray) else view.size
 
 

@@ -237,9 +237,10 @@ def matmul(
         _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
 
 
-def sparse_matmul(w: Weight, x: Features, out: Features, *more: Any) -> None:
-    """`matmul` with all its arguments, for a weight that `is_sparse`, on patches of images."""
-    _active.sparse_matmul(w, x, out, *more)
+def convolve(w: Weight, x: Features, out: Features, *more: Any) -> None:
+    """`matmul` with all its arguments, on patches: for a sparse weight, or by Winograd's way."""
+    w = w.built(vector(w)) if is_paged(w) else w
+    (_active.sparse_matmul if is_sparse(w) else _active.matmul)(w, x, out, *more)
 
 
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
@@ -282,7 +283,7 @@ def rows_of_entries(w: Weight) -> slice:
 def outer(
     w: Weight,
     dy: np.ndarray,
-    x: np.ndarray,
+    x: Features,
     start: int,
     out: np.ndarray,
     groups: int = 1,

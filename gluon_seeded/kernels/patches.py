@@ -11,7 +11,8 @@ import numpy as np
 class Patches(Protocol):
     """Images and a window of two axes. C's sparse loops read or write the images themselves.
 
-    It may be the input of a product or a gradient, or the output of a sparse transposed product.
+    It may be the input of a product or a gradient, or the output of a transposed product that
+    does not unfold it.
     """
 
     @property
@@ -21,6 +22,10 @@ class Patches(Protocol):
     @property
     def geometry(self) -> np.ndarray:
         """The numbers of c/geometry.h, in int32."""
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether C's dense loops do so too, as c/winograd.h describes."""
 
     @property
     def size(self) -> int:

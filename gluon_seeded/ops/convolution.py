@@ -30,7 +30,7 @@ def convolution(
     rows, cols, taps = weight.matrix.rows, weight.matrix.cols, math.prod(window.kernel)
     out = shape[0], window.groups * cols // taps if transposed else rows, *space
     image, grid = (out, shape[2:]) if transposed else (shape, space)
-    plan = unfolding(window, image, grid, kernels.is_sparse(weight.matrix))
+    plan = unfolding(window, image, grid, rows, kernels.is_sparse(weight.matrix))
     is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
     has_own_loop = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
     kind = _Depthwise if has_own_loop else _Transposed if transposed else _Convolution
@@ -88,16 +88,14 @@ class _Convolution(Op):
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
         rest = plan.by_channel(grid), groups, False, bias, relu, 0
         if self._is_direct(call):
-            kernels.sparse_matmul(w, plan.features(image), *rest)
+            kernels.convolve(w, plan.features(image), *rest)
         else:
             device.matmul(call.ctx, w, plan.unfolded(plan.pad(image)), *rest)
 
     def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
         if self._is_direct(call):
-            kernels.sparse_matmul(
-                w, grid, plan.features(image), groups, True, None, False, plan.taps
-            )
+            kernels.convolve(w, grid, plan.features(image), groups, True, None, False, plan.taps)
             return
         with plan.folding(image) as view:
             device.matmul(call.ctx, w, grid, view, groups, True, taps=plan.taps)
@@ -105,7 +103,7 @@ class _Convolution(Op):
     def _is_direct(self, call: Call) -> bool:
         """Whether the products need no unfolded view."""
         w, suits = call.matrices[0], self._plan.geometry is not None and arrays.is_host(call.ctx)
-        return suits and kernels.is_sparse(w) and not kernels.is_paged(w)
+        return suits and (self._plan.suits_winograd or kernels.is_sparse(w))
 
 
 class _Transposed(_Convolution):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels import TILE
 from ..kernels.patches import Features
 from ..tape import Shape, buffers
 
@@ -63,6 +64,8 @@ class Unfolding(NamedTuple):
     """Whether each pixel is in the view exactly once."""
     geometry: np.ndarray | None
     """That of `kernels.patches.Patches`, if the sparse loops are faster without unfolding."""
+    suits_winograd: bool
+    """Whether the dense loops are too."""
 
     def pad(self, image: np.ndarray) -> np.ndarray:
         """This is the image itself if that needs no padding, or has it already."""
@@ -106,14 +109,17 @@ class _Patches:
 
     def __init__(self, plan: Unfolding, image: np.ndarray, geometry: np.ndarray) -> None:
         self.by_channel, self.geometry = plan.by_channel(image), geometry
-        self.size = math.prod(plan.shape)
+        self.size, self.suits_winograd = math.prod(plan.shape), plan.suits_winograd
         self.unfolded = lambda: plan.unfolded(plan.pad(image))
         self.folding = lambda: plan.folding(image)
 
 
 @functools.lru_cache(maxsize=1024)
-def unfolding(window: Window, image: Shape, grid: Shape, is_sparse: bool = False) -> Unfolding:
+def unfolding(
+    window: Window, image: Shape, grid: Shape, filters: int, is_sparse: bool = False
+) -> Unfolding:
     """`image` is a whole shape, with its batch and channels, and `grid` only the places.
+    Each place has so many `filters`.
 
     `is_sparse` says that the products are, and so need not unfold. It only chooses the layout.
     """
@@ -122,7 +128,9 @@ def unfolding(window: Window, image: Shape, grid: Shape, is_sparse: bool = False
     taps = math.prod(window.kernel)
     is_pointwise = taps == 1 and tuple(padded) == grid
     is_direct = not is_pointwise and _suits_direct_loops(window, batch, grid)
-    if taps == 1 or (is_direct and is_sparse):  # whole planes are copied, and not their lines
+    suits_winograd = is_direct and _suits_winograd(window, image, grid, filters)
+    # Then whole planes are copied, and not their lines.
+    if taps == 1 or (is_direct and is_sparse) or suits_winograd:
         batch_last = math.prod(grid) < min(16, batch)
     else:
         batch_last = grid[-1] < min(32, batch)
@@ -144,9 +152,8 @@ def unfolding(window: Window, image: Shape, grid: Shape, is_sparse: bool = False
     inside = (slice(None),) * (1 if batch_last else 2) + inside
     together = 0 if taps == 1 else taps * inner if window.channels_last else taps
     geometry = _geometry(window, image[2:], grid, batch_last) if is_direct else None
-    return Unfolding(
-        batch_last, whole, inside, shape, strides, together, any(window.pad), is_pointwise, geometry
-    )
+    view = shape, strides, together, any(window.pad), is_pointwise
+    return Unfolding(batch_last, whole, inside, *view, geometry, suits_winograd)
 
 
 def _suits_direct_loops(window: Window, batch: int, grid: Shape) -> bool:
@@ -155,6 +162,15 @@ def _suits_direct_loops(window: Window, batch: int, grid: Shape) -> bool:
     is_compact = len(grid) <= 2 and reach <= min(4 * math.prod(window.kernel), 1024)
     is_compact = is_compact and max(*window.stride, *window.pad, *window.dilate) <= 32
     return is_compact and batch >= _FEWEST_IMAGES and batch * math.prod(grid) >= _FEWEST_COLUMNS
+
+
+def _suits_winograd(window: Window, image: Shape, grid: Shape, filters: int) -> bool:
+    """Its vectors are of 8 images, and its transformed filters must not outweigh the images."""
+    batch, channels, *_ = image
+    if window[:2] != ((3, 3), (1, 1)) or window.dilate != (1, 1) or window.groups > 1:
+        return False
+    room = max((channels + filters) * batch * math.prod(grid), 2 * TILE)
+    return batch >= 8 and min(grid) >= 4 and 16 * channels * filters <= room
 
 
 def _geometry(window: Window, space: Shape, grid: Shape, batch_last: bool) -> np.ndarray:

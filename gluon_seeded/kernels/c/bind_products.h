@@ -14,16 +14,26 @@ static void require_images(Call *call, const Operand *of, const Geometry *g, int
     require(call, of->rows.count == 1 && is_regular, "an image's pixels must be evenly spaced");
 }
 
-/* The operand that has a row for each column of the weight. It is opened after its `partner`. It may be a
- * `Patches`: a `direct` loop reads the image, and any other gets the unfolded view. */
-static void open_features(Call *call, Operand *operand, const Operand *partner, PyObject *array, int direct, int flags) {
+static int is_plain_three(const Sweep *s) { return s->kernel == 3 && s->stride == 1 && s->dilate == 1; }
+
+static int is_true(Call *call, PyObject *owner, const char *name) {
+    PyObject *value = attribute(call, owner, name);
+    const int truth = value == Py_True;
+    Py_XDECREF(value);
+    return truth;
+}
+
+/* The operand that has a row for each column of the weight. It is opened after its `partner`. It may be a `Patches`.
+ * A `sparse` loop reads the image, and so does a dense one if that `suits_winograd`. Else it gets the unfolded view. */
+static void open_features(Call *call, Operand *operand, const Operand *partner, PyObject *array, int sparse, int flags) {
     Job *job = &call->job;
     const int64_t features = call->failed ? 0 : job->groups * job->w.cols;
     if (call->failed || PyObject_CheckBuffer(array)) return open_operand(call, operand, array, features, flags);
-    if (!direct) {
+    if (!sparse && !is_true(call, array, "suits_winograd")) {
+        if (call->failed) return;
         PyObject *view = PyObject_CallMethod(array, "unfolded", NULL);
         call->failed = !view;
-        require(call, !flags, "only a sparse product can write to patches");
+        require(call, !flags, "a dense product cannot write to these patches");
         open_operand(call, operand, view, features, flags);
         Py_XDECREF(view);
         return;
@@ -32,6 +42,8 @@ static void open_features(Call *call, Operand *operand, const Operand *partner, 
     int64_t count = sizeof(Geometry) / sizeof(int32_t);
     const Geometry *g = SHAPED(call, numbers, "i", 0, &count);
     require(call, !call->failed && is_sweep(&g->down) && is_sweep(&g->across), "the window is out of range");
+    require(call, sparse || (!call->failed && is_plain_three(&g->down) && is_plain_three(&g->across) && job->groups == 1),
+            "the window does not suit Winograd's transform");
     if (!call->failed) {
         const int64_t taps = g->down.kernel * g->across.kernel, batch = job->batch;
         const int64_t places = (int64_t)g->down.grid * g->across.grid, pixels = (int64_t)g->down.image * g->across.image;
@@ -71,10 +83,10 @@ static PyObject *product(PyObject *args, int sparse) {
 FUNCTION(matmul) { return product(args, 0); }
 FUNCTION(sparse_matmul) { return product(args, 1); }
 
-static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups, int direct) {
+static void open_factors(Call *call, PyObject *dy, PyObject *x, long long groups, int sparse) {
     open_groups(call, groups);
     open_operand(call, &call->job.dy, dy, call->job.w.rows, 0);
-    open_features(call, &call->job.x, &call->job.dy, x, direct, 0);
+    open_features(call, &call->job.x, &call->job.dy, x, sparse, 0);
 }
 
 FUNCTION(sampled) {

@@ -19,8 +19,8 @@ static void size_planes(const Direct *d, Planes *p) {
     p->plane = odd_lines(((int64_t)p->down.slots * p->across.slots + !!d->geometry) * d->lanes);
 }
 
-/* Blocks are as wide as their margins allow, so that the copies are of long runs. */
-static void plan_blocks(Direct *d) {
+/* Blocks are as wide as their margins allow, so that the copies are of long runs. Their sides are multiples of `unit`. */
+static void plan_blocks(Direct *d, int unit) {
     Planes *source = &d->source, *output = &d->output;
     if (d->geometry) {
         d->images = columns_of(output->of) / output->down.size / output->across.size;
@@ -29,8 +29,9 @@ static void plan_blocks(Direct *d) {
         for (d->lanes = SLOT_IMAGES; d->lanes * d->width < 7 * BROAD && d->lanes < d->images;) d->lanes *= 2;
         const int64_t planes = MIN(source->channels * source->phases, output->channels * output->phases);
         const int64_t slots = MAX(FEWEST_SLOTS, MIN(MOST_SLOTS, BLOCK_FLOATS / 8 / planes)) * 8 / d->lanes;
-        d->columns = even_part(d->width, slots / MIN(d->height, 1 + source->down.slots));
-        d->rows = even_part(d->height, slots / d->columns);
+        const int64_t narrowest = MIN(d->height, unit + source->down.slots);
+        d->columns = unit * even_part(CEIL_DIV(d->width, unit), slots / narrowest / unit);
+        d->rows = unit * even_part(CEIL_DIV(d->height, unit), slots / d->columns / unit);
     } else {
         d->images = d->lanes = d->height = d->rows = 1, d->width = d->job->batch;
         d->columns = CEIL_DIV(even_part(d->width, MIN(WIDTH, widest_tile(d) * MAX(8, BROAD))), 16) * 16;
@@ -90,14 +91,30 @@ static int run_direct(Direct *d) {
                     planes + route_floats(&d->source) + route_floats(&d->output));
 }
 
-static void direct_product(Job *job, int transposed) {
+/* The input's channels. */
+static int64_t features_of(const Job *job) {
     const Geometry *g = (const Geometry *)job->table;
-    const int64_t rows = job->w.rows, features = job->groups * job->w.cols / (g ? g->down.kernel * g->across.kernel : 1);
-    Direct d = {job, g, planes_of(g, &job->x, transposed ? rows : features, !transposed, 1),
-                planes_of(g, &job->y, transposed ? features : rows, transposed, 0),
-                .terms = {&job->w, 1, .groups = job->groups, .length = rows / job->groups}};
-    plan_blocks(&d);
-    d.shares = d.blocks, d.channels = d.output.channels;
+    return job->groups * job->w.cols / (g ? g->down.kernel * g->across.kernel : 1);
+}
+
+static Direct direct_of(const Job *job, int transposed) {
+    const Geometry *g = (const Geometry *)job->table;
+    const int64_t sources = transposed ? job->w.rows : features_of(job), outputs = transposed ? features_of(job) : job->w.rows;
+    return (Direct){job, g, planes_of(g, &job->x, sources, !transposed, 1), planes_of(g, &job->y, outputs, transposed, 0),
+                    .channels = outputs};
+}
+
+static Direct direct_of_gradient(const Job *job) {
+    const Geometry *g = (const Geometry *)job->table;
+    return (Direct){job, g, planes_of(g, &job->x, features_of(job), 1, 1), planes_of(g, &job->dy, job->w.rows, 0, 0),
+                    .first = job->start, .channels = job->groups * job->length};
+}
+
+static void direct_product(Job *job, int transposed) {
+    Direct d = direct_of(job, transposed);
+    d.terms = (Terms){&job->w, 1, .groups = job->groups, .length = job->w.rows / job->groups};
+    plan_blocks(&d, 1);
+    d.shares = d.blocks;
     job->failed = !(list_terms(&d, transposed) && run_direct(&d));
     free(d.terms.by_row), free(d.terms.terms);
 }
@@ -117,13 +134,10 @@ TASK(collect_task) {
 
 /* A fixed count of shares of the batch are summed apart, whatever the threads. */
 static void direct_sampled(Job *job) {
-    const Geometry *g = (const Geometry *)job->table;
-    const int64_t features = job->groups * job->w.cols / (g ? g->down.kernel * g->across.kernel : 1);
-    Direct d = {job, g, planes_of(g, &job->x, features, 1, 1), planes_of(g, &job->dy, job->w.rows, 0, 0),
-                .terms = {job->targets, job->target_count, 1, .groups = job->groups, job->start, job->length},
-                .first = job->start, .channels = job->groups * job->length};
+    Direct d = direct_of_gradient(job);
+    d.terms = (Terms){job->targets, job->target_count, 1, .groups = job->groups, job->start, job->length};
     const int64_t count = count_of(&d.terms);
-    plan_blocks(&d);
+    plan_blocks(&d, 1);
     for (d.shares = 8; d.shares > 1 && (d.shares > d.blocks || d.shares * count > SUMS_FLOATS);) d.shares /= 2;
     job->failed = !(list_terms(&d, 0) && (d.sums = calloc(d.shares * d.terms.starts[d.terms.lists] + 1, sizeof(float))) &&
                     run_direct(&d) && pool_run(collect_task, &d, d.terms.parts, 100.0 * count, 0));

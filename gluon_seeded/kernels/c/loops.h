@@ -29,17 +29,22 @@ static void run(Task task, Job *job, int64_t count, double work, int64_t scratch
 #include "skipping.h"
 #include "softmax.h"
 #include "streamed.h"
+#include "winograd.h"
 
 #include "attention.h"
 #include "gating.h"
 
 static void matmul(Job *job) {
-    if (!skipped(job, 0) && !ran_long(job, 0)) tiled(job);
+    if (job->table) winograd(job, 0);
+    else if (!skipped(job, 0) && !ran_long(job, 0)) tiled(job);
 }
 
 static void matmul_transposed(Job *job) {
-    if (!skipped(job, 1) && !ran_long(job, 1)) tiled_transposed(job);
+    if (job->table) winograd(job, 1);
+    else if (!skipped(job, 1) && !ran_long(job, 1)) tiled_transposed(job);
 }
+
+static void outer(Job *job) { (job->table ? winograd_outer : tiled_outer)(job); }
 
 #define NAME(name) name,
 const Loops LOOPS = {EACH_LOOP(NAME)};

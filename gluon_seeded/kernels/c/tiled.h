@@ -218,7 +218,7 @@ TASK(outer_task) {
 }
 
 /* Tasks that split a small gradient would each copy all of one long factor, so they split the batch. */
-static void outer(Job *job) {
+static void tiled_outer(Job *job) {
     const int64_t step = MIN(job->batch, WIDTH), widest = step > 32 ? 2 * WIDTH : 8 * WIDTH;
     const int64_t size = job->length * job->w.cols;
     const int64_t parts = MAX(1, MIN(MIN(SHARES, SHARED_FLOATS / size), job->batch / (4 * WIDTH)));

@@ -19,11 +19,12 @@ from ..interface import TILE, Weight, spans
 from ..patches import Features, as_array
 from .entries import fill
 
+Multiply = Callable[[np.ndarray, np.ndarray], None]
 _PRODUCT_TILE = 8 * TILE  # BLAS repacks the activations for each tile, so these are larger
 
 
 def matmul(
-    w: Weight, x: np.ndarray, out: np.ndarray, groups: int, transposed: bool, *more: Any
+    w: Weight, x: Features, out: Features, groups: int, transposed: bool, *more: Any
 ) -> None:
     """out = W @ x, or W.T @ x. `in_bands` has the other arguments."""
     buffer = np.empty(min(w.rows * w.cols, max(_PRODUCT_TILE, w.cols)), np.float32)
@@ -38,7 +39,7 @@ def matmul(
             else:
                 np.matmul(tile, band[features], out=product[rows])
 
-    in_bands(multiply, w, x, out, groups, transposed, *more)
+    _on_patches(multiply, w, x, out, groups, transposed, *more)
 
 
 def sparse_matmul(
@@ -57,12 +58,16 @@ def sparse_matmul(
             terms = band[sources[order]] * w.delta[part][order, None]
             product[distinct] += np.add.reduceat(terms, starts)
 
+    _on_patches(multiply, w, x, out, groups, transposed, *more)
+
+
+def _on_patches(multiply: Multiply, w: Weight, x: Features, out: Features, *more: Any) -> None:
     with nullcontext(out) if isinstance(out, np.ndarray) else out.folding() as view:
-        in_bands(multiply, w, as_array(x), view, groups, transposed, *more)
+        in_bands(multiply, w, as_array(x), view, *more)
 
 
 def in_bands(
-    multiply: Callable[[np.ndarray, np.ndarray], None],
+    multiply: Multiply,
     w: Weight,
     x: np.ndarray,
     out: np.ndarray,
