@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import kernels
+from ..kernels import ordered
 from . import columns
 
 _WIDEST = 255
@@ -30,7 +31,7 @@ class Gaps(NamedTuple):
         distances = positions[1:] - positions[:-1]
         steps = np.zeros(len(positions), np.uint8)
         np.multiply(distances, distances <= _WIDEST, out=steps[1:], casting="unsafe")
-        return cls(steps, positions[steps == 0].astype(np.int64))
+        return cls(steps, positions.compress(steps == 0).astype(np.int64))
 
     @classmethod
     def joined(cls, parts: Iterable[Gaps]) -> Gaps:
@@ -48,11 +49,14 @@ class Gaps(NamedTuple):
     def nbytes(self) -> int:
         return self.steps.nbytes + self.far.nbytes
 
+    def spans(self, most: int) -> Iterator[slice]:
+        """The fewest equal parts of at most so many."""
+        return kernels.spans(0, self.size, -(-self.size // max(1, -(-self.size // most))))
+
     def parts(self, dtype: type, most: int = columns.PART) -> Iterator[tuple[slice, np.ndarray]]:
         """Streams the positions in equal parts, each with its place among them all."""
         last = used = 0
-        count = max(1, -(-self.size // most))
-        for span in kernels.spans(0, self.size, -(-self.size // count)):
+        for span in self.spans(most):
             positions: np.ndarray = np.empty(span.stop - span.start, dtype)
             used += kernels.add_gaps(self.steps[span], self.far[used:], last, positions)
             last = int(positions[-1])
@@ -63,9 +67,9 @@ class Gaps(NamedTuple):
         kernels.add_gaps(self.steps, self.far, 0, positions)
         return positions
 
-    def take(self, indices: np.ndarray) -> Gaps:
+    def chosen(self, mask: np.ndarray) -> Gaps:
         is_short = self.size and self.far[-1] + _WIDEST * self.size < 2**32
-        return Gaps.of(self.to_numpy(np.uint32 if is_short else np.int64).take(indices))
+        return Gaps.of(ordered.chosen(self.to_numpy(np.uint32 if is_short else np.int64), mask))
 
     def is_sound(self, limit: int) -> bool:
         """For arrays from a file: whether they are positions that rise, from 0 to below `limit`."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..kernels import loops
 from ..kernels.interface import count_below, position_dtype
 from . import columns
 from .base import Base, InMemory
@@ -112,10 +113,11 @@ class Matrix(NamedTuple):
             return Matrix(base, (cols, rows), None, self.delta.reshape(rows, cols).T.ravel())
         if (rows, cols) not in (cache := _cache_of(positions)):
             places = positions % cols * rows + positions // cols
-            order = np.argsort(places).astype(np.int32)
+            order = np.argsort(places).astype(np.uint32)
             cache[rows, cols] = places[order].astype(positions.dtype), order
         places, order = cache[rows, cols]
-        return Matrix(base, (cols, rows), places, self.delta.take(order))
+        loops().gather(self.delta, order, 0, delta := np.zeros(len(order), np.float32))
+        return Matrix(base, (cols, rows), places, delta)
 
     def tracked(self, span: slice) -> Matrix:
         """Some tracked values as a vector, with these very deltas, and their base in memory.

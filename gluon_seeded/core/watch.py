@@ -70,7 +70,8 @@ class Watch:
 
     def probes(self, w: Matrix) -> np.ndarray:
         """The `probes` of the tracked gradient as backward left it, before any clipping."""
-        return sum((term.probes for term in self._in_order()), np.zeros_like(probes(w.delta)))
+        marks = [term.probes for term in self._in_order()] or [np.zeros_like(probes(w.delta))]
+        return sum(marks[1:], marks[0])
 
     def clear(self, replica: int | None = None) -> None:
         """Forget one context's gradient, or all."""
@@ -81,7 +82,8 @@ class Watch:
         return [terms[key] for _, terms in sorted(self._terms.items()) for key in sorted(terms)]
 
     def _sample(self, w: Matrix, source: Source, gradient: np.ndarray) -> Column:
-        samples, first = Column.zeros(self._format, self.positions.size), 0
+        # From malloc, whose pages the next step can use again.
+        samples, first = Column(self._format, np.empty(self.positions.size, self._format.dtype)), 0
         if w.positions is None:
             source.sample(w, gradient)
         for span, positions in self.positions.parts(
@@ -101,6 +103,9 @@ class Watch:
         return samples
 
     def _sums(self, w: Matrix, terms: Sequence[_Term]) -> Iterator[tuple[slice, np.ndarray]]:
+        if len(terms) == 1 and isinstance(samples := terms[0].gradient, Column):
+            yield from ((span, samples.read(span)) for span in self.positions.spans(_PART))
+            return
         for span, positions in self.positions.parts(w.position_dtype, _PART):
             total = np.zeros(len(positions), np.float32)
             for gradient, _ in terms:

@@ -22,7 +22,8 @@ __all__ = ["GROUP", "TILE", "Adam", "Base", "Weight", "position_dtype", "spans",
 _SPARSE_COST = (3, 200)
 """What a multiplication costs in a sparse product, over one in a tiled product: in C, in NumPy."""
 _LONG_BATCH = 512
-"""The tiled product builds a weight again for each 128 columns. From here on, once is better."""
+"""From here on a small weight is built only once, and a sparse product is cheaper by a factor."""
+_LONG_COST = 0.6
 _LARGEST = float(np.finfo(np.float32).max)
 _BEST = 2  # of the instruction sets: portable, AVX2, AVX-512
 
@@ -211,9 +212,10 @@ def is_finite(values: np.ndarray) -> bool:
     return not any(len(peaks(flat[span], _LARGEST)) for span in spans(0, len(flat), TILE))
 
 
-def is_sparse(w: Weight) -> bool:
+def is_sparse(w: Weight, is_long: bool = False) -> bool:
     """Whether products are faster on the deltas alone."""
-    return w.base.level == 0 and len(w.delta) * _SPARSE_COST[_active is reference] < w.rows * w.cols
+    cost = _SPARSE_COST[_active is reference] * (_LONG_COST if is_long else 1)
+    return w.base.level == 0 and len(w.delta) * cost < w.rows * w.cols
 
 
 def matmul(
@@ -227,13 +229,13 @@ def matmul(
     taps: int = 0,
 ) -> None:
     """out = W @ x, or W.T @ x; see `reference.in_bands`."""
+    is_long = (x if transposed else out).size >= _LONG_BATCH * w.rows
     if is_paged(w):
         paging.matmul(_active, w, x, out, groups, transposed, bias, relu, taps)
-    elif is_sparse(w):
+    elif is_sparse(w, is_long and not taps):
         _active.sparse_matmul(w, x, out, groups, transposed, bias, relu, taps)
     else:
-        batch = (x if transposed else out).size // w.rows
-        w = w.built(vector(w)) if batch >= _LONG_BATCH and w.rows * w.cols <= TILE else w
+        w = w.built(vector(w)) if is_long and w.rows * w.cols <= TILE else w
         _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
 
 
@@ -268,9 +270,7 @@ def sampled(
         return
     _active.outer(w, dy, x, start, whole := _buffer(None, stop - start, w.cols), groups, False)
     for w, out in sparse:
-        assert w.positions is not None
-        for span in spans(0, len(out), TILE // 4):
-            out[span] += whole.take(w.positions[span].astype(np.int64) - start * w.cols)
+        _active.gather(whole.reshape(-1), w.positions, start * w.cols, out)
 
 
 def rows_of_entries(w: Weight) -> slice:

@@ -80,7 +80,7 @@ class Lstm:
 
     def backward(self, step: Step, heads: Arrays, out: np.ndarray) -> Backward:
         (gates, old, new, _), d_memory = step, heads[1]
-        kernels.lstm_backward(gates, old[1], np.tanh(new[1]), heads[0], d_memory, out)
+        kernels.lstm_backward(gates, old[1], new[1], heads[0], d_memory, out)
         if self.clip is not None:
             enter, keep, candidate, _ = gates.reshape(4, *d_memory.shape)
             unclipped = keep * old[1] + enter * candidate

@@ -10,7 +10,7 @@ import numpy as np
 from ..core import Matrix, columns
 from ..core.columns import PART
 from ..core.gaps import Gaps
-from ..kernels import position_dtype, spans
+from ..kernels import ordered, position_dtype, spans
 from .rule import Selection, Streamed, Swap
 
 
@@ -33,7 +33,7 @@ class Move:
     def __init__(
         self, w: Matrix, kept: np.ndarray, grow: np.ndarray, delta: np.ndarray | float = 0.0
     ) -> None:
-        self.grow: np.ndarray = grow.astype(w.position_dtype, copy=False)
+        self.grow: np.ndarray = np.ascontiguousarray(grow, w.position_dtype)
         self.delta = delta
         self.dropped = len(kept) - np.count_nonzero(kept)
         self.count = len(kept) - self.dropped + len(grow)
@@ -44,8 +44,8 @@ class Move:
         olds = [0, *w.entries_before(edges).tolist(), len(kept)]
         growns = [0, *self.grow.searchsorted(edges).tolist(), len(grow)]
         for old, grown in zip(map(slice, olds, olds[1:]), map(slice, growns, growns[1:])):
-            staying, coming = _positions(w, old).compress(kept[old]), self.grow[grown]
-            places = staying.searchsorted(coming)
+            staying, coming = ordered.chosen(_positions(w, old), kept[old]), self.grow[grown]
+            places = ordered.places(staying, coming)
             if len(staying) and (staying.take(places, mode="clip") == coming).any():
                 raise ValueError("already tracked")
             is_grown = np.zeros(len(staying) + len(coming), bool)
@@ -72,12 +72,9 @@ class Move:
         """Carry over the values of the entries that stay, and give the newcomers `fresh`."""
         for stretch in self._stretches:
             new = out[stretch.new]
-            is_grown = _bits(stretch.is_grown, slice(0, len(new)))
-            new[np.flatnonzero(~is_grown)] = old[stretch.old].compress(
-                _bits(self._kept, stretch.old)
-            )
+            staying = ordered.chosen(old[stretch.old], _bits(self._kept, stretch.old))
             own = fresh[stretch.grown] if isinstance(fresh, np.ndarray) else fresh
-            new[np.flatnonzero(is_grown)] = own
+            ordered.interleave(staying, own, _bits(stretch.is_grown, slice(0, len(new))), new)
         return out
 
     def positions(self, w: Matrix) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Callable, NamedTuple
 
@@ -14,6 +15,7 @@ Stream = Callable[[], Iterable[np.ndarray]]
 
 _FEW = TILE // 2  # so many keys may be held at once
 _DIGIT = 12  # the bits of a key that one pass decides
+_SAMPLED = 61  # one key in so many suggests where the cut lies
 _LARGEST, _EXCLUDED = np.uint32(2**31 - 1), np.uint32(2**32 - 1)
 
 
@@ -52,6 +54,23 @@ def cut_at(rank: int, keys: Stream, total: int, bits: int) -> Cut:
     return Cut(low + int(key), below + np.count_nonzero(few < key), np.count_nonzero(few == key))
 
 
+def cut_near(rank: int, keys: Stream, total: int, sample: np.ndarray) -> Cut | None:
+    """`cut_at` in one pass, among the keys that a sample puts near it. None if that has misled."""
+    middle, doubt = len(sample) * rank // total, 2 * math.isqrt(len(sample))
+    ends = [max(0, middle - doubt), min(middle + doubt, len(sample) - 1)]
+    low, high = np.partition(sample, ends)[ends]
+    below, near, room = 0, [], 4 * doubt * _SAMPLED
+    for part in keys():
+        below += np.count_nonzero(part < low)
+        near.append(part.compress(part - low <= high - low))
+        if (room := room - len(near[-1])) < 0:
+            return None
+    if not 0 <= rank - below < (inside := sum(map(len, near))):
+        return None
+    cut = cut_at(rank - below, lambda: near, inside, 32)
+    return cut._replace(below=below + cut.below)
+
+
 class Ranking:
     """Picks among the scores of several owners, which are the weights of a pool.
 
@@ -65,6 +84,7 @@ class Ranking:
         self._streams, self._total = streams, 0
         self._spared: dict[int, tuple[int, int]] = {}
         self._cached: list[list[np.ndarray]] = [[] for _ in streams]
+        self._sample: list[np.ndarray] = []
         self.eligible = 0
         """How many could be picked."""
         for owner, stream in enumerate(streams):
@@ -72,6 +92,7 @@ class Ranking:
             for number, keys in enumerate(stream()):
                 self._total += len(keys)
                 self.eligible += np.count_nonzero(keys != _EXCLUDED)
+                self._sample.append(keys[::_SAMPLED].copy())
                 if self._total <= _FEW:
                     self._cached[owner].append(keys)
                 if spares_highest and len(keys) and keys[place := int(keys.argmax())] > highest:
@@ -95,12 +116,8 @@ class Ranking:
 
         Of equal scores it picks the earliest, or some from all over if `evenly`.
         """
-        owners, count = range(len(self._streams)), min(count, self.eligible)
-        cut, seen = Cut(0, 0, 1), 0
-        if count:
-            cut = cut_at(
-                count - 1, lambda: (k for n in owners for k in self._keys(n)), self._total, 32
-            )
+        count = min(count, self.eligible)
+        cut, seen = self._cut_at(count - 1) if count else Cut(0, 0, 1), 0
         wanted = count - cut.below
 
         def masks(owner: int) -> Iterator[np.ndarray]:
@@ -111,7 +128,17 @@ class Ranking:
                 mask[ties] = turns * wanted % cut.equal < wanted if evenly else turns < wanted
                 yield mask
 
-        return map(masks, owners)
+        return map(masks, range(len(self._streams)))
+
+    def _cut_at(self, rank: int) -> Cut:
+        def keys() -> Iterator[np.ndarray]:
+            return (part for owner in range(len(self._streams)) for part in self._keys(owner))
+
+        if self._total > _FEW and (
+            cut := cut_near(rank, keys, self._total, np.concatenate(self._sample))
+        ):
+            return cut
+        return cut_at(rank, keys, self._total, 32)
 
     def _keys(self, owner: int) -> Iterator[np.ndarray]:
         spared, place = self._spared.get(owner, (None, 0))

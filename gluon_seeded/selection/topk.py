@@ -7,7 +7,7 @@ from typing import Callable
 import numpy as np
 
 from ..core.gaps import Gaps
-from ..kernels import position_dtype
+from ..kernels import ordered, position_dtype
 from .ranking import cut_at
 from .rule import Streamed
 
@@ -77,8 +77,7 @@ class TopK:
             keys = self._keys(bits)
             mask, tied = keys > cut.key, np.flatnonzero(keys == cut.key)[:ties]
             mask[tied], ties = True, ties - len(tied)
-            kept = np.flatnonzero(mask)
-            self._chunks[number] = owner, bits.take(kept), positions.take(kept)
+            self._chunks[number] = owner, ordered.chosen(bits, mask), positions.chosen(mask)
         self._chunks, self._held = [chunk for chunk in self._chunks if len(chunk[1])], count
 
     def positions(self, owner: int) -> Gaps:

@@ -10,7 +10,7 @@ import numpy as np
 from .. import kernels
 from ..core import Matrix
 from ..core.sources import Source
-from ..kernels import TILE, spans
+from ..kernels import TILE, ordered, spans
 from ..kernels.generator import scatter
 from ..selection.moves import Move
 from .workers import Cluster
@@ -76,7 +76,7 @@ class Gradient:
     def _clear_tracked(self, rows: np.ndarray, tile: np.ndarray) -> None:
         flat, (entries, places) = tile.reshape(-1), self.w.entries_in_rows(rows)
         if self.move is not None:
-            places = places.compress(self.move.keeps(entries))
+            places = ordered.chosen(places, self.move.keeps(entries))
             flat[self.w.untouched(self.move.grow).entries_in_rows(rows)[1]] = 0
         flat[places] = 0
 

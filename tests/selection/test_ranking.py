@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from gluon_seeded.core import Matrix, Seeded
 from gluon_seeded.selection.moves import Move
-from gluon_seeded.selection.ranking import Ranking
+from gluon_seeded.selection.ranking import _SAMPLED, Ranking
 from gluon_seeded.selection.topk import TopK
 
 EDGES = [1, 100_000]
@@ -36,6 +36,14 @@ def test_a_ranking_equals_a_stable_sort(levels, count):
     order = np.argsort(values, kind="stable")
     worst = order[~np.isin(order, spared)][:count]
     assert_array_equal(picked(Ranking.lowest(streams(values)), count), np.sort(worst))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_sample_that_misleads_changes_nothing(sign):
+    values = scores(10**6) + 2e6
+    values[::_SAMPLED] += sign * 1.5e6
+    best = np.argsort(-values, kind="stable")[:90_000]
+    assert_array_equal(picked(Ranking.highest([lambda: [values]]), 90_000), np.sort(best))
 
 
 def test_ties_can_be_taken_from_all_over():

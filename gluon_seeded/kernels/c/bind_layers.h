@@ -132,9 +132,9 @@ FUNCTION(lstm) {
 }
 
 FUNCTION(lstm_backward) {
-    PyObject *gates, *old, *squashed, *d_hidden, *d_memory, *out;
-    PARSE("OOOOOO", &gates, &old, &squashed, &d_hidden, &d_memory, &out);
-    open_gates(call, gates, old, squashed);
+    PyObject *gates, *old, *memory, *d_hidden, *d_memory, *out;
+    PARSE("OOOOOO", &gates, &old, &memory, &d_hidden, &d_memory, &out);
+    open_gates(call, gates, old, memory); /* in the place of its tanh */
     job->in = state(call, d_hidden, 1), job->second = state(call, d_memory, 1), job->out = state(call, out, 4);
     return finish(call, loops->lstm_backward, 1);
 }

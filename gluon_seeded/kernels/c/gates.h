@@ -61,12 +61,13 @@ static void lstm(Job *job) { run(lstm_task, job, CEIL_DIV(job->length, GATE_RUN)
 
 TASK(lstm_backward_task) {
     OPEN_JOB;
-    const int64_t at = index * GATE_RUN;
-    unstep_gates(MIN(GATE_RUN, job->length - at), job->length, job->gates + at, job->other + at, job->squashed + at,
-                 job->in + at, job->second + at, job->out + at);
+    const int64_t at = index * GATE_RUN, n = MIN(GATE_RUN, job->length - at);
+    const float *memory = job->squashed + at;
+    EACH_UNIT scratch[i] = squash(memory[i]);
+    unstep_gates(n, job->length, job->gates + at, job->other + at, scratch, job->in + at, job->second + at, job->out + at);
 }
 static void lstm_backward(Job *job) {
-    run(lstm_backward_task, job, CEIL_DIV(job->length, GATE_RUN), 64.0 * job->length, 0);
+    run(lstm_backward_task, job, CEIL_DIV(job->length, GATE_RUN), 128.0 * job->length, GATE_RUN);
 }
 
 /* All time steps, on arrays of (step, batch, units). A task runs `span` sequences. The recurrent weight

@@ -25,6 +25,7 @@ from .norms import (
     rms_norm,
     rms_norm_backward,
 )
+from .ordered import choose, gather, interleave, locate
 from .products import in_bands, matmul, outer, sampled, sparse_matmul, tiles
 from .recurrent import lstm, lstm_backward, lstm_run, lstm_run_back, sigmoid
 from .streamed import streamed
@@ -39,6 +40,7 @@ __all__ = [
     "attend_backward",
     "batch_norm",
     "batch_norm_backward",
+    "choose",
     "commit",
     "compress",
     "depthwise",
@@ -49,9 +51,12 @@ __all__ = [
     "gate",
     "gated",
     "gated_backward",
+    "gather",
     "in_bands",
+    "interleave",
     "layer_norm",
     "layer_norm_backward",
+    "locate",
     "lstm",
     "lstm_backward",
     "lstm_run",

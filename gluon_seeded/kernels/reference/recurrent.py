@@ -32,6 +32,13 @@ def lstm(
 
 
 def lstm_backward(
+    gates: np.ndarray, old: np.ndarray, memory: np.ndarray, *more: np.ndarray
+) -> None:
+    """`_unstep`, from the new memory itself."""
+    _unstep(gates, old, np.tanh(memory), *more)
+
+
+def _unstep(
     gates: np.ndarray,
     old: np.ndarray,
     squashed: np.ndarray,
@@ -78,5 +85,5 @@ def lstm_run_back(
     """`carried` holds the gradients of the hidden and cell state: the last, and then the first."""
     for t in reversed(range(len(gates))):
         d_hidden = carried[0] + d_outputs[t]
-        lstm_backward(gates[t].T, memory[t].T, squashed[t].T, d_hidden.T, carried[1].T, out[t].T)
+        _unstep(gates[t].T, memory[t].T, squashed[t].T, d_hidden.T, carried[1].T, out[t].T)
         carried[0] = out[t] @ weight
