@@ -1,12 +1,10 @@
 /* Sparse products and the slice gradient over a long batch, or over images.
  *
- * A task copies a block of the source into planes, and cuts it into tiles: a few vectors of one row. An
+ * A task copies a block of the source into planes, and cuts it into tiles: a few vectors of two rows. An
  * output's tile stays in registers while each of its terms adds a scaled tile of the source. The terms are
  * listed by chunks of the source, so that a chunk's tiles stay in L1 while all the outputs use them. */
 #include "planes.h"
 #include "terms.h"
-
-enum { PRODUCT_VECTORS = 10 }; /* of a tile; with more, too few channels would fit in a chunk */
 
 /* One call. For a gradient, the "output" is dy, and is read. */
 typedef struct {
@@ -24,72 +22,91 @@ typedef struct {
     float *sums;                                  /* of a gradient: for each share, one for each term */
 } Direct;
 
-static int widest_tile(const Direct *d) { return d->terms.numbered ? TILE_VECTORS : PRODUCT_VECTORS; }
-
-SPECIALIZED void add_terms(const Term *terms, const uint32_t *starts, int64_t outputs, const float *source,
-                           float *out, int64_t plane, int is_first, const int vectors) {
-    const Term *term = terms + *starts;
-    for (; outputs--; out += plane) {
-        broad sums[TILE_VECTORS];
-        if (is_first) EACH_VECTOR sums[v] = (broad){0};
-        else EACH_VECTOR sums[v] = BROAD_AT(out + BROAD * v);
-        for (const Term *end = terms + *++starts; term < end; term++)
-            add_scaled(sums, term->value, source + term->offset, vectors);
-        EACH_VECTOR BROAD_AT(out + BROAD * v) = sums[v];
-    }
-}
-
-SPECIALIZED void sample_terms(const Term *terms, const uint32_t *starts, int64_t outputs, const float *source,
-                              const float *dy, int64_t plane, float *sums, const int vectors) {
-    broad waiting[WAITING] __attribute__((aligned(64)));
-    uint32_t i = *starts, done = i;
-    while (outputs) {
-        for (; outputs; outputs--, starts++, dy += plane) {
-            broad heads[TILE_VECTORS];
-            EACH_VECTOR heads[v] = BROAD_AT(dy + BROAD * v);
-            for (const uint32_t end = MIN(starts[1], done + WAITING); i < end; i++)
-                multiply_lanes(heads, source + terms[i].offset, &waiting[i - done], vectors);
-            if (i < starts[1]) break;
-        }
-        add_lanes(waiting, i - done, sums + done);
-        done = i;
-    }
-}
-
-/* One tile of each of some output planes, for one chunk of the source. */
+/* One tile of each of some output planes, for one chunk of the source. A tile is two runs of vectors. Where it can,
+ * it takes them from neighbouring rows, which need less of the source than one long run does. */
 typedef struct {
     const uint32_t *starts; /* of the outputs' lists */
     int64_t outputs, vectors;
     const float *source;
     float *output;
+    int64_t source_gap, output_gap; /* from the first run to the second */
 } Tiles;
 
-NOT_INLINED void add_tiles(const Direct *d, const Tiles *t, int is_first) {
-#define CALL(vectors) add_terms(d->terms.terms, t->starts, t->outputs, t->source, t->output, d->output.plane, is_first, vectors)
-    FOR_VECTORS(t->vectors, PRODUCT_VECTORS, CALL)
-#undef CALL
+#define FIRST_RUN(vectors) ((vectors + 1) / 2)
+#define IN_TILE(first, second) \
+    BROAD_AT(v < FIRST_RUN(vectors) ? first + BROAD * v : second + BROAD * (v - FIRST_RUN(vectors)))
+#define OPEN_RUNS(first, second, at, gap)              \
+    __typeof__(at) first = at, second = first + (gap); \
+    __asm__("" : "+r"(first), "+r"(second)) /* as in `add_scaled` */
+
+SPECIALIZED void add_terms(const Term *terms, const Tiles t, int64_t plane, int is_first, const int vectors) {
+    const Term *term = terms + *t.starts;
+    for (int64_t i = 0; i < t.outputs; i++) {
+        broad sums[TILE_VECTORS];
+        OPEN_RUNS(out, below, t.output + i * plane, t.output_gap);
+        /* The earlier chunks' sums are added last, so that nothing waits for them. */
+        EACH_VECTOR if (v % 2 == 0 || v == vectors - 1) __builtin_prefetch(&IN_TILE(out, below));
+        EACH_VECTOR sums[v] = (broad){0};
+        for (const Term *end = terms + t.starts[i + 1]; term < end; term++) {
+            const broad scale = BROAD_SPLAT(term->value);
+            OPEN_RUNS(first, second, t.source + term->offset, t.source_gap);
+            EACH_VECTOR sums[v] = BROAD_FMA(scale, IN_TILE(first, second), sums[v]);
+        }
+        if (!is_first) EACH_VECTOR sums[v] += IN_TILE(out, below);
+        EACH_VECTOR IN_TILE(out, below) = sums[v];
+    }
 }
 
-NOT_INLINED void sample_tiles(const Direct *d, const Tiles *t, float *sums) {
-#define CALL(vectors) sample_terms(d->terms.terms, t->starts, t->outputs, t->source, t->output, d->output.plane, sums, vectors)
+SPECIALIZED void sample_terms(const Term *terms, const Tiles t, int64_t plane, float *sums, const int vectors) {
+    broad waiting[WAITING] __attribute__((aligned(64)));
+    const uint32_t *starts = t.starts, *const last = starts + t.outputs;
+    const float *dy = t.output;
+    for (uint32_t i = *starts, done = i; starts < last; done = i) {
+        for (; starts < last; starts++, dy += plane) {
+            broad heads[TILE_VECTORS];
+            OPEN_RUNS(head, below, dy, t.output_gap);
+            EACH_VECTOR heads[v] = IN_TILE(head, below);
+            for (const uint32_t end = MIN(starts[1], done + WAITING); i < end; i++) {
+                OPEN_RUNS(first, second, t.source + terms[i].offset, t.source_gap);
+                MULTIPLY_LANES(waiting[i - done], heads[v], IN_TILE(first, second));
+            }
+            if (i < starts[1]) break;
+        }
+        add_lanes(waiting, i - done, sums + done);
+    }
+}
+
+NOT_INLINED void add_tiles(const Direct *d, const Tiles *t, int is_first) {
+#define CALL(vectors) add_terms(d->terms.terms, *t, d->output.plane, is_first, vectors)
     FOR_VECTORS(t->vectors, TILE_VECTORS, CALL)
 #undef CALL
 }
 
-/* Visit a block's tiles for one chunk and some output channels. Going down, each tile shares rows with the last. */
+NOT_INLINED void sample_tiles(const Direct *d, const Tiles *t, float *sums) {
+#define CALL(vectors) sample_terms(d->terms.terms, *t, d->output.plane, sums, vectors)
+    FOR_VECTORS(t->vectors, TILE_VECTORS, CALL)
+#undef CALL
+}
+
+/* Visit a block's tiles for one chunk and some output channels: those of two rows, and then those of an odd last one.
+ * Going down, each tile shares rows with the last. */
 static void visit_tiles(const Direct *d, const Block *block, int64_t chunk, int64_t first, int64_t count,
                         const float *source, float *output, float *sums) {
-    const int64_t length = CEIL_DIV(block->columns * d->lanes, BROAD), across = CEIL_DIV(length, widest_tile(d));
-    const uint32_t *starts = d->terms.starts + (chunk * d->channels + first) * d->output.phases;
-    for (int64_t i = 0; i < across; i++) {
-        const int64_t left = length * i / across, vectors = length * (i + 1) / across - left;
-        Tiles tiles = {starts, count * d->output.phases, vectors, source + BROAD * left, output + BROAD * left};
-        for (int64_t row = 0; row < block->rows; row++) {
-            if (sums) sample_tiles(d, &tiles, sums);
-            else add_tiles(d, &tiles, chunk == 0);
-            tiles.source += d->source.across.slots * d->lanes, tiles.output += d->output.across.slots * d->lanes;
+    const int64_t length = CEIL_DIV(block->columns * d->lanes, BROAD), paired = block->rows / 2 * 2;
+    const int64_t source_row = d->source.across.slots * d->lanes, output_row = d->output.across.slots * d->lanes;
+    Tiles t = {d->terms.starts + (chunk * d->channels + first) * d->output.phases, count * d->output.phases};
+    for (int height = 2; height; height--)
+        for (int64_t i = 0, across = CEIL_DIV(length, TILE_VECTORS / height); i < across; i++) {
+            const int64_t left = length * i / across;
+            t.vectors = (length * (i + 1) / across - left) * height;
+            t.source_gap = height == 2 ? source_row : BROAD * FIRST_RUN(t.vectors);
+            t.output_gap = height == 2 ? output_row : t.source_gap;
+            for (int64_t row = height == 2 ? 0 : paired; row + height <= block->rows; row += height) {
+                t.source = source + row * source_row + BROAD * left, t.output = output + row * output_row + BROAD * left;
+                if (sums) sample_tiles(d, &t, sums);
+                else add_tiles(d, &t, chunk == 0);
+            }
         }
-    }
 }
 
 static Block block_of(const Direct *d, int64_t index) {

@@ -3,7 +3,7 @@
 
 enum {
     CHUNK_FLOATS = 6600,    /* most of L1 */
-    BLOCK_FLOATS = 100000,  /* most of L2: for all the source's planes or all the output's, whichever is less */
+    BLOCK_FLOATS = 250000,  /* for all the source's planes or all the output's, whichever is less */
     FEWEST_SLOTS = 56,      /* of a block, since to copy shorter runs costs more than to leave L2 */
     MOST_SLOTS = 512,       /* since more would save little of the margins */
     SHORTEST_LIST = 2,      /* on average; with less, chunks do not repay their passes over the output */
@@ -29,12 +29,13 @@ static void plan_blocks(Direct *d, int unit) {
         for (d->lanes = SLOT_IMAGES; d->lanes * d->width < 7 * BROAD && d->lanes < d->images;) d->lanes *= 2;
         const int64_t planes = MIN(source->channels * source->phases, output->channels * output->phases);
         const int64_t slots = MAX(FEWEST_SLOTS, MIN(MOST_SLOTS, BLOCK_FLOATS / 8 / planes)) * 8 / d->lanes;
-        const int64_t narrowest = MIN(d->height, unit + source->down.slots);
+        const int64_t narrowest = MIN(d->height, 2 + source->down.slots);
         d->columns = unit * even_part(CEIL_DIV(d->width, unit), slots / narrowest / unit);
-        d->rows = unit * even_part(CEIL_DIV(d->height, unit), slots / d->columns / unit);
+        d->rows = 2 * even_part(CEIL_DIV(d->height, 2), slots / d->columns / 2);
+        d->rows = MIN(d->rows, CEIL_DIV(d->height, unit) * unit);
     } else {
         d->images = d->lanes = d->height = d->rows = 1, d->width = d->job->batch;
-        d->columns = CEIL_DIV(even_part(d->width, MIN(WIDTH, widest_tile(d) * MAX(8, BROAD))), 16) * 16;
+        d->columns = CEIL_DIV(even_part(d->width, MIN(WIDTH, TILE_VECTORS * MAX(8, BROAD))), 16) * 16;
     }
     size_planes(d, source), size_planes(d, output);
     d->blocks = CEIL_DIV(d->images, d->lanes) * CEIL_DIV(d->height, d->rows) * CEIL_DIV(d->width, d->columns);
@@ -43,7 +44,8 @@ static void plan_blocks(Direct *d, int unit) {
 /* How many of a group's `channels` in the source form a chunk. */
 static int64_t chunk_size(const Direct *d, int64_t channels) {
     const int64_t line = d->columns * d->lanes, margin = d->source.across.slots * d->lanes - line;
-    const int64_t tile = (even_part(line, widest_tile(d) * BROAD) + margin) * (d->source.down.slots - d->rows + 1);
+    const int64_t height = MIN(2, d->rows), run = even_part(line, TILE_VECTORS / height * BROAD);
+    const int64_t tile = (run + margin) * (d->source.down.slots - d->rows + height);
     const int64_t size = even_part(channels, CHUNK_FLOATS / (tile * d->source.phases));
     return count_of(&d->terms) >= SHORTEST_LIST * d->channels * d->output.phases * CEIL_DIV(channels, size) ? size : channels;
 }

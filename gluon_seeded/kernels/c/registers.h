@@ -20,18 +20,19 @@ SPECIALIZED void add_scaled(broad *sums, float scale, const float *from, const i
     EACH_VECTOR sums[v] = BROAD_FMA(BROAD_SPLAT(scale), BROAD_AT(from + BROAD * v), sums[v]);
 }
 
-/* A dot product, but for the sum of its lanes. That takes as long again, so it is left to `add_lanes`. */
-SPECIALIZED void multiply_lanes(const broad *heads, const float *from, broad *out, const int vectors) {
-    const int chains = vectors < 4 ? 1 : vectors < 9 || vectors == TILE_VECTORS ? 2 : 3;
-    broad chain[3];
-    __asm__("" : "+r"(from));
-    EACH_VECTOR {
-        if (v < chains) chain[v] = heads[v] * BROAD_AT(from + BROAD * v);
-        else chain[v % chains] = BROAD_FMA(heads[v], BROAD_AT(from + BROAD * v), chain[v % chains]);
-    }
-    for (int c = chains - 1; c > 0; c--) chain[c - 1] += chain[c];
-    *out = chain[0];
-}
+/* The dot product of two expressions of `v`, but for the sum of its lanes. That takes as long again, so it is left
+ * to `add_lanes`. */
+#define MULTIPLY_LANES(out, left, right)                                                     \
+    do {                                                                                     \
+        const int chains = vectors < 4 ? 1 : vectors < 9 || vectors == TILE_VECTORS ? 2 : 3; \
+        broad chain[3];                                                                      \
+        EACH_VECTOR {                                                                        \
+            if (v < chains) chain[v] = left * right;                                         \
+            else chain[v % chains] = BROAD_FMA(left, right, chain[v % chains]);              \
+        }                                                                                    \
+        for (int c = chains - 1; c > 0; c--) chain[c - 1] += chain[c];                       \
+        out = chain[0];                                                                      \
+    } while (0)
 
 /* sums[i] += the sum of the lanes of vectors[i]. Both ways round alike, since the threads decide which is used. */
 NOT_INLINED void add_lanes(const broad *vectors, int count, float *sums) {

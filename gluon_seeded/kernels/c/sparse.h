@@ -149,8 +149,11 @@ SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *l
             broad heads[8];
             first = entry, some.count = MIN(w->count, first + WAITING);
             EACH_VECTOR heads[v] = BROAD_AT(left + BROAD * v);
-            EACH_ENTRY(&some, entry, (at.row + i) * w->cols + at.col, at.cols)
-                multiply_lanes(heads, right + BROAD * vectors * place, &waiting[entry - first], vectors);
+            EACH_ENTRY(&some, entry, (at.row + i) * w->cols + at.col, at.cols) {
+                const float *from = right + BROAD * vectors * place;
+                __asm__("" : "+r"(from)); /* as in `add_scaled` */
+                MULTIPLY_LANES(waiting[entry - first], heads[v], BROAD_AT(from + BROAD * v));
+            }
             add_lanes(waiting, entry - first, out + first);
         }
     }
