@@ -143,7 +143,7 @@ def rate(work: float, function: Callable[[], object]) -> float:
 
 
 def measure() -> list[dict[str, float]]:
-    peak = "multiply-adds on registers", (192 * 10**6, partial(kernels.load("native").spin, 10**6))
+    peak = "multiply-adds on registers", (384 * 10**6, partial(kernels.load("native").spin, 10**6))
     copy = "copy", (32 * N, partial(np.copyto, *ones(2, 8, N)))
     return [
         {name: rate(*kernel) for name, kernel in table}

@@ -80,13 +80,13 @@ static void transpose(Job *job) {
         8.0 * job->length * job->batch, 0);
 }
 
-/* 96 multiply-adds for each of `length` rounds, on registers alone: what a core can do at best. */
+/* 192 multiply-adds for each of `length` rounds, on the widest registers alone: what a core can do at best. */
 static void spin(Job *job) {
-    enum { SUMS = 96 / SLIM };
-    const slim s = SLIM_SPLAT(job->scale);
-    __typeof__(SLIM_FMA(s, s, s)) sums[SUMS]; /* as in `multiply_broad` */
-    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = SLIM_SPLAT((float)i);
-    for (int64_t round = job->length; round > 0; round--)
-        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = SLIM_FMA(s, s, sums[i]);
+    enum { SUMS = BROAD < 8 ? 24 : 12 };
+    const broad s = BROAD_SPLAT(job->scale);
+    __typeof__(BROAD_FMA(s, s, s)) sums[SUMS]; /* as in `multiply_broad` */
+    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = BROAD_SPLAT((float)i);
+    for (int64_t round = job->length * (192 / SUMS / BROAD); round > 0; round--)
+        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = BROAD_FMA(s, s, sums[i]);
     UNROLLED for (int i = 0; i < SUMS; i++) job->keep += sums[i][0];
 }

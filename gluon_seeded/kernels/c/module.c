@@ -10,7 +10,7 @@
 
 #include "bind_decoder.h"
 
-/* spin(rounds): 192 floating-point operations a round, for benchmarks to find a core's peak */
+/* spin(rounds): 384 floating-point operations a round, for benchmarks to find a core's peak */
 FUNCTION(spin) {
     long long rounds;
     PARSE("L", &rounds);
