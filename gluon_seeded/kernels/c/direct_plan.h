@@ -1,8 +1,8 @@
 /* How a call of direct.h's loops is cut into blocks, chunks and tasks. Only the tasks depend on the threads. */
 #include "direct.h"
 
+enum { CHUNK_FLOATS = BROAD > 8 ? 10500 : 6600 }; /* most of L1, which has 48 KB on most CPUs with AVX-512 */
 enum {
-    CHUNK_FLOATS = 6600,    /* most of L1 */
     BLOCK_FLOATS = 250000,  /* for all the source's planes or all the output's, whichever is less */
     FEWEST_SLOTS = 56,      /* of a block, since to copy shorter runs costs more than to leave L2 */
     MOST_SLOTS = 512,       /* since more would save little of the margins */

@@ -8,7 +8,7 @@ enum { BLOCK_ROWS = 64 }; /* rows that are transposed in or out at once */
 
 /* The columns of a panel that has a row for each of the matrix's columns. It should stay in L2. */
 static int64_t sparse_width(const Job *job) {
-    const int64_t widest = MIN(8 * BROAD, job->w.cols > 1200 ? 32 : 64);
+    const int64_t widest = MIN(8 * BROAD, job->w.cols > 1200 ? MAX(32, 4 * BROAD) : 64);
     return whole_vectors(even_part(job->batch, widest));
 }
 
@@ -141,22 +141,23 @@ static void sparse_transposed(Job *job) {
 SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *left, const float *right, float *out,
                                 const int vectors) {
     broad waiting[WAITING] __attribute__((aligned(64)));
-    int64_t entry = at.entry;
+    int64_t entry = at.entry, first = entry; /* the entries between these are waiting */
     for (int64_t i = 0; i < at.rows; i++, left += BROAD * vectors) {
-        entry = first_entry(w, &at, i, entry);
-        for (int64_t first = entry - WAITING; entry == first + WAITING;) {
+        int64_t next = first_entry(w, &at, i, entry);
+        do {
+            if (next != entry || entry == first + WAITING) add_lanes(waiting, entry - first, out + first), first = entry = next;
             Matrix some = *w;
             broad heads[8];
-            first = entry, some.count = MIN(w->count, first + WAITING);
+            some.count = MIN(w->count, first + WAITING);
             EACH_VECTOR heads[v] = BROAD_AT(left + BROAD * v);
             EACH_ENTRY(&some, entry, (at.row + i) * w->cols + at.col, at.cols) {
                 const float *from = right + BROAD * vectors * place;
                 __asm__("" : "+r"(from)); /* as in `add_scaled` */
                 MULTIPLY_LANES(waiting[entry - first], heads[v], BROAD_AT(from + BROAD * v));
             }
-            add_lanes(waiting, entry - first, out + first);
-        }
+        } while ((next = entry) == first + WAITING);
     }
+    add_lanes(waiting, entry - first, out + first);
     return entry;
 }
 
