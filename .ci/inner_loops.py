@@ -20,6 +20,8 @@ KERNELS = {
     "sampled_task": "Slice gradient",
     "add_tiles": "Direct product",
     "sample_tiles": "Direct slice gradient",
+    "winograd_task": "Winograd's product",
+    "winograd_outer_task": "Winograd's gradient",
     "depthwise_task": "Depthwise",
 }
 

@@ -54,13 +54,23 @@ def products(
     }
 
 
+def winograd(w: Matrix, image: np.ndarray, plan: Unfolding) -> dict[str, Kernel]:
+    """These count the multiplications of the plain product, so they can pass the peak."""
+    x, dx = plan.features(image), plan.features(image.copy())
+    y, dy = (plan.by_channel(image.copy()) for _ in range(2))
+    calls = {
+        "Winograd": partial(kernels.convolve, w, x, y, 1, False, None, False, 0),
+        "Winograd, transposed": partial(kernels.convolve, w, dy, dx, 1, True, None, False, 9),
+        "Winograd, whole gradient": partial(kernels.outer, w, dy, x, 0, ones(*w.shape), 1, False),
+    }
+    return {f"the same: {name}": (2 * w.cols * y.size, run) for name, run in calls.items()}
+
+
 def arithmetic() -> dict[str, Kernel]:
     wide, image = matrix(N, N, 0.01), ones(16, 64, 28, 28)
     window = Window((3, 3), (1, 1), (1, 1), (1, 1), 1, False)
-    plan, table = (
-        unfolding(window, image.shape, (28, 28), 64),
-        pixel_table(window, (28, 28), (28, 28)),
-    )
+    filters, plan = matrix(64, 576, 0.05), unfolding(window, image.shape, (28, 28), 64)
+    table = pixel_table(window, (28, 28), (28, 28))
     planes, stock = ones(4, 16, 64, 28 * 28), nd.ones((N, N))
     batch, tile = nd.ones((32, N)), ones(30, N)
     half = np.random.default_rng(0).integers(2, size=(128, N)).astype(np.float32)
@@ -89,13 +99,8 @@ def arithmetic() -> dict[str, Kernel]:
             ones(512, 512).T,
             ones(512, 2048).T,
         ),
-        **products(
-            "3x3 on 16 x 64 x 28², 5%",
-            matrix(64, 576, 0.05),
-            image,
-            image.copy().swapaxes(0, 1),
-            plan,
-        ),
+        **products("3x3 on 16 x 64 x 28², 5%", filters, image, image.copy().swapaxes(0, 1), plan),
+        **winograd(filters, image, plan),
         "the same: depthwise": (
             18 * image.size,
             partial(kernels.depthwise, ones(64, 9), table, *planes[:2]),

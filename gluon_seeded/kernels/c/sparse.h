@@ -145,7 +145,10 @@ SPECIALIZED int64_t sample_rows(const Matrix *w, const Window at, const float *l
     for (int64_t i = 0; i < at.rows; i++, left += BROAD * vectors) {
         int64_t next = first_entry(w, &at, i, entry);
         do {
-            if (next != entry || entry == first + WAITING) add_lanes(waiting, entry - first, out + first), first = entry = next;
+            if (next != entry || entry == first + WAITING) {
+                add_lanes(waiting, entry - first, out + first);
+                first = entry = next;
+            }
             Matrix some = *w;
             broad heads[8];
             some.count = MIN(w->count, first + WAITING);

@@ -19,17 +19,17 @@ enum {
 #define OF_OUTPUTS(a, b) b(0) = a(0), b(1) = a(0) + a(1), b(2) = a(0) - a(1), b(3) = -a(1)
 
 /* Transform a square of side `from` into one of side `to`. `in` and `out` are expressions of the row i and the column j. */
-#define TRANSFORM(type, AXIS, from, in, to, out)                 \
-    do {                                                         \
-        type line[4], half[4][4];                                \
-        UNROLLED for (int i = 0; i < from; i++) {                \
+#define TRANSFORM(type, AXIS, from, in, to, out)                  \
+    do {                                                          \
+        type line[4], half[4][4];                                 \
+        UNROLLED for (int i = 0; i < from; i++) {                 \
             UNROLLED for (int j = 0; j < from; j++) line[j] = in; \
-            AXIS(LINE, ROW);                                     \
-        }                                                        \
-        UNROLLED for (int j = 0; j < to; j++) {                  \
-            AXIS(COLUMN, LINE);                                  \
-            UNROLLED for (int i = 0; i < to; i++) out = line[i]; \
-        }                                                        \
+            AXIS(LINE, ROW);                                      \
+        }                                                         \
+        UNROLLED for (int j = 0; j < to; j++) {                   \
+            AXIS(COLUMN, LINE);                                   \
+            UNROLLED for (int i = 0; i < to; i++) out = line[i];  \
+        }                                                         \
     } while (0)
 #define LINE(k) line[k]
 #define ROW(k) half[i][k]
@@ -65,9 +65,9 @@ static int open_squares(Squares *s, const Direct *d, const Block *block, int64_t
 static int64_t point_step(int64_t channels) { return odd_lines(CEIL_DIV(channels, MR) * MR * POINT_LD); }
 
 /* `side` is `source` or `output`. The body may use PIXEL and POINT in a TRANSFORM. */
-#define EACH_SQUARE(side)                                                                              \
+#define EACH_SQUARE(side)                                                                               \
     const int64_t across = d->lanes, down = d->side.across.slots * across, step = point_step(channels); \
-    for (int64_t c = 0; c < channels; c++, pixels += d->side.plane, points += POINT_LD)                \
+    for (int64_t c = 0; c < channels; c++, pixels += d->side.plane, points += POINT_LD)                 \
         for (int64_t v = 0, corner; v < s->count && (corner = s->side[v], 1); v++)
 #define PIXEL BROAD_AT(pixels + corner + i * down + j * across)
 #define POINT BROAD_AT(points + BROAD * v + (4 * i + j) * step)
@@ -170,8 +170,8 @@ TASK(winograd_outer_task) {
             for (int p = 0; p < POINTS; p++) {
                 transpose_block(in + p * point_step(inputs), POINT_LD, inputs, s.count * BROAD, panel, g->ld);
                 for (int64_t i = 0; i < d->channels; i += MR)
-                    multiply(out + p * point_step(d->channels) + i * POINT_LD, POINT_LD, 1, panel, g->ld, s.count * BROAD, inputs,
-                             sums + p * g->step + i * g->ld, g->ld, 1);
+                    multiply(out + p * point_step(d->channels) + i * POINT_LD, POINT_LD, 1, panel, g->ld,
+                             s.count * BROAD, inputs, sums + p * g->step + i * g->ld, g->ld, 1);
             }
         }
     }
@@ -184,7 +184,8 @@ TASK(taps_task) {
     const int64_t inner = g->d.source.channels, step = g->step;
     const int64_t channel = g->d.geometry->channels_last ? 1 : 9, tap = g->d.geometry->channels_last ? inner : 1;
     float *points = g->filters + index * g->ld;
-    for (int64_t p = POINTS; p < g->d.shares * POINTS; p++) move_run(points + p * step, 1, points + p % POINTS * step, 1, inner, 1);
+    for (int64_t p = POINTS; p < g->d.shares * POINTS; p++)
+        move_run(points + p * step, 1, points + p % POINTS * step, 1, inner, 1);
     for (int64_t c = 0; c < inner; c++)
         TRANSFORM(float, TO_TAPS, 4, points[c + (4 * i + j) * step], 3, scratch[c * channel + (3 * i + j) * tap]);
     move_run(scratch, 1, job->out + index * job->w.cols, 1, job->w.cols, job->add);
@@ -195,10 +196,12 @@ static void winograd_outer(Job *job) {
     Direct *d = &g.d;
     plan_blocks(d, 2);
     g.ld = CEIL_DIV(d->source.channels, 16) * 16, g.step = odd_lines(CEIL_DIV(d->channels, MR) * MR * g.ld);
-    for (d->shares = 8; d->shares > d->blocks || (d->shares > 2 && d->shares * POINTS * g.step > SUMS_FLOATS);) d->shares /= 2;
+    for (d->shares = 8; d->shares > d->blocks || (d->shares > 2 && d->shares * POINTS * g.step > SUMS_FLOATS);)
+        d->shares /= 2;
     if ((job->failed = !(g.filters = calloc(d->shares * POINTS * g.step, sizeof(float))))) return;
     const double size = job->length * job->w.cols;
-    job->failed = !(pool_run(winograd_outer_task, &g, d->shares, size * job->batch, POINT_LD * g.ld + winograd_scratch(d, d->channels)) &&
+    const int64_t scratch = POINT_LD * g.ld + winograd_scratch(d, d->channels);
+    job->failed = !(pool_run(winograd_outer_task, &g, d->shares, size * job->batch, scratch) &&
                     pool_run(taps_task, &g, job->length, 50 * size, job->w.cols));
     free(g.filters);
 }
