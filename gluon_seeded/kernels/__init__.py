@@ -242,7 +242,7 @@ def matmul(
 def convolve(w: Weight, x: Features, out: Features, *more: Any) -> None:
     """`matmul` with all its arguments, on patches: for a sparse weight, or by Winograd's way."""
     w = w.built(vector(w)) if is_paged(w) else w
-    (_active.sparse_matmul if is_sparse(w) else _active.matmul)(w, x, out, *more)
+    (_active.sparse_matmul if is_sparse(w, is_long=True) else _active.matmul)(w, x, out, *more)
 
 
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:

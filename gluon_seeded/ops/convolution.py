@@ -30,7 +30,7 @@ def convolution(
     rows, cols, taps = weight.matrix.rows, weight.matrix.cols, math.prod(window.kernel)
     out = shape[0], window.groups * cols // taps if transposed else rows, *space
     image, grid = (out, shape[2:]) if transposed else (shape, space)
-    plan = unfolding(window, image, grid, rows, kernels.is_sparse(weight.matrix))
+    plan = unfolding(window, image, grid, rows, kernels.is_sparse(weight.matrix, is_long=True))
     is_depthwise = rows == window.groups > 1 and cols == taps and math.prod(space) * taps <= TABLE
     has_own_loop = is_depthwise and not transposed and all(map(arrays.is_host, weight.contexts))
     kind = _Depthwise if has_own_loop else _Transposed if transposed else _Convolution
@@ -40,7 +40,7 @@ def convolution(
 
 
 class _Convolution(Op):
-    _pads_input = True
+    _pads_input, _is_transposed = True, False
 
     def __init__(
         self, out: Shape, weights: list[Slice], window: Window, plan: Unfolding, relu: bool
@@ -87,29 +87,35 @@ class _Convolution(Op):
     ) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
         rest = plan.by_channel(grid), groups, False, bias, relu, 0
-        if self._is_direct(call):
+        if self._is_direct(call, is_forward=not self._is_transposed):
             kernels.convolve(w, plan.features(image), *rest)
         else:
             device.matmul(call.ctx, w, plan.unfolded(plan.pad(image)), *rest)
 
     def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
         plan, w, groups = self._plan, call.matrices[0], self._window.groups
-        if self._is_direct(call):
+        if self._is_direct(call, is_forward=self._is_transposed):
             kernels.convolve(w, grid, plan.features(image), groups, True, None, False, plan.taps)
             return
         with plan.folding(image) as view:
             device.matmul(call.ctx, w, grid, view, groups, True, taps=plan.taps)
 
-    def _is_direct(self, call: Call) -> bool:
-        """Whether the products need no unfolded view."""
-        w, suits = call.matrices[0], self._plan.geometry is not None and arrays.is_host(call.ctx)
-        return suits and (self._plan.suits_winograd or kernels.is_sparse(w))
+    def _is_direct(self, call: Call, is_forward: bool) -> bool:
+        """Whether a product needs no unfolded view."""
+        w = call.matrices[0]
+        if self._plan.geometry is None or not arrays.is_host(call.ctx):
+            return False
+        if kernels.is_sparse(w, is_long=True):
+            return True
+        # Winograd's way mixes the taps. Where pixels meet only taps of zero, it would leave a
+        # rounding error in the place of a zero, and that would open a ReLU.
+        return self._plan.suits_winograd and (not is_forward or bool(kernels.vector(w).all()))
 
 
 class _Transposed(_Convolution):
     """A transposed convolution's forward is a convolution's backward, and the reverse."""
 
-    _pads_input = False
+    _pads_input, _is_transposed = False, True
 
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
         self._spread(call, self._plan.by_channel(x), y)

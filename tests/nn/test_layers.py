@@ -90,6 +90,26 @@ def test_convolutions(case, budget, train):
     assert_twins(*twins(name, budget, [x], **options), x, train=train)
 
 
+@pytest.mark.parametrize("name", ["Conv2D", "Conv2DTranspose"])
+@pytest.mark.parametrize("zeros", ["pruned", 0.45, 0.7])
+def test_pixels_that_meet_only_zero_taps_leave_a_relu_shut(name, zeros, tmp_path):
+    def layer():
+        return getattr(gluon.nn, name)(16, 3, in_channels=1, activation="relu", use_bias=False)
+
+    x, stock = nd.zeros((8, 1, 12, 12)), layer()
+    x[:, :, 3:8, 4:7] = noise(8, 1, 5, 3)
+    if zeros == "pruned":
+        stock.initialize()
+        stock.weight.set_data(noise(*stock.weight.shape).relu())
+        stock.save_parameters(str(tmp_path / "base.params"))
+        seeded = gs.convert(layer(), 0.2, base=tmp_path / "base.params")
+    else:
+        seeded = gs.convert(layer(), zeros)
+        seeded.initialize(mx.init.Zero())
+        copy_into(stock, perturb(seeded))
+    assert_twins(seeded, stock, x)
+
+
 def assert_transpose_is_adjoint(name, x, budget, options):
     """A transposed convolution is the input gradient of the stock convolution."""
     options = {**options, "use_bias": False, "activation": None}
