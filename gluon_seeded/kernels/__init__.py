@@ -239,12 +239,6 @@ def matmul(
         _active.matmul(w, x, out, groups, transposed, bias, relu, taps)
 
 
-def convolve(w: Weight, x: Features, out: Features, *more: Any) -> None:
-    """`matmul` with all its arguments, on patches: for a sparse weight, or by Winograd's way."""
-    w = w.built(vector(w)) if is_paged(w) else w
-    (_active.sparse_matmul if is_sparse(w, is_long=True) else _active.matmul)(w, x, out, *more)
-
-
 def repeated(w: Weight, transposed: bool) -> Callable[[np.ndarray, np.ndarray, Any], None]:
     """`matmul(x, out, bias)` with its choices made once, for many small products."""
     if is_paged(w):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Callable
 
 import numpy as np
 
 from .. import kernels
 from .._mx import arrays
 from ..core.sources import Outer, Source, Whole
-from ..tape import Call, Gradients, Op, Shape, Sources, Value, saved
+from ..tape import Call, Gradients, Op, Shape, Sources, Value, buffers, saved
 from ..weight.storage import Slice
 from . import device
 from .activation import before_gate, save_gate
@@ -40,7 +42,7 @@ def convolution(
 
 
 class _Convolution(Op):
-    _pads_input, _is_transposed = True, False
+    _pads_input = True
 
     def __init__(
         self, out: Shape, weights: list[Slice], window: Window, plan: Unfolding, relu: bool
@@ -66,12 +68,12 @@ class _Convolution(Op):
         return [d_weight, Whole(np.einsum("ncp->c", by_channel)) if any(call.learns[1:]) else None]
 
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
-        self._gather(call, x, y, bias, self._relu)
+        self._gather(call, x, y, is_forward=True, bias=bias, relu=self._relu)
 
     def _convolve_back(self, call: Call, dy: np.ndarray, dx: np.ndarray | None) -> Source | None:
         plan, dy = self._plan, self._plan.by_channel(dy)
         if dx is not None:
-            self._spread(call, dy, dx)
+            self._spread(call, dy, dx, is_forward=False)
         if not call.learns[0]:
             return None
         x = plan.features(call.saved.x.load())
@@ -82,43 +84,52 @@ class _Convolution(Op):
         call: Call,
         image: np.ndarray,
         grid: np.ndarray,
+        is_forward: bool,
         bias: np.ndarray | None = None,
         relu: bool = False,
     ) -> None:
-        plan, w, groups = self._plan, call.matrices[0], self._window.groups
-        rest = plan.by_channel(grid), groups, False, bias, relu, 0
-        if self._is_direct(call, is_forward=not self._is_transposed):
-            kernels.convolve(w, plan.features(image), *rest)
+        plan = self._plan
+        rest = plan.by_channel(grid), self._window.groups, False, bias, relu, 0
+        if product := self._direct_product(call, is_forward):
+            product(plan.features(image), *rest)
         else:
-            device.matmul(call.ctx, w, plan.unfolded(plan.pad(image)), *rest)
+            device.matmul(call.ctx, call.matrices[0], plan.unfolded(plan.pad(image)), *rest)
 
-    def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray) -> None:
-        plan, w, groups = self._plan, call.matrices[0], self._window.groups
-        if self._is_direct(call, is_forward=self._is_transposed):
-            kernels.convolve(w, grid, plan.features(image), groups, True, None, False, plan.taps)
-            return
-        with plan.folding(image) as view:
-            device.matmul(call.ctx, w, grid, view, groups, True, taps=plan.taps)
+    def _spread(self, call: Call, grid: np.ndarray, image: np.ndarray, is_forward: bool) -> None:
+        plan = self._plan
+        rest = self._window.groups, True, None, False, plan.taps
+        if product := self._direct_product(call, is_forward):
+            product(grid, plan.features(image), *rest)
+        else:
+            with plan.folding(image) as view:
+                device.matmul(call.ctx, call.matrices[0], grid, view, *rest)
 
-    def _is_direct(self, call: Call, is_forward: bool) -> bool:
-        """Whether a product needs no unfolded view."""
+    def _direct_product(self, call: Call, is_forward: bool) -> Callable[..., None] | None:
+        """A product with the weight that needs no unfolded view, if there is one."""
         w = call.matrices[0]
         if self._plan.geometry is None or not arrays.is_host(call.ctx):
-            return False
+            return None
         if kernels.is_sparse(w, is_long=True):
-            return True
-        # Winograd's way mixes the taps. Where pixels meet only taps of zero, it would leave a
-        # rounding error in the place of a zero, and that would open a ReLU.
-        return self._plan.suits_winograd and (not is_forward or bool(kernels.vector(w).all()))
+            return partial(kernels.loops().sparse_matmul, w)
+        if not self._plan.suits_winograd:
+            return None
+        if is_forward or kernels.is_paged(w):
+            values = kernels.rows(w, slice(0, w.rows), buffers.empty((w.size,)))
+            # Winograd's way mixes the taps. Where pixels meet only taps of zero, it would leave a
+            # rounding error in the place of a zero, and that would open a ReLU.
+            if is_forward and not values.all():
+                return None
+            w = w.built(values)
+        return partial(kernels.loops().matmul, w)
 
 
 class _Transposed(_Convolution):
     """A transposed convolution's forward is a convolution's backward, and the reverse."""
 
-    _pads_input, _is_transposed = False, True
+    _pads_input = False
 
     def _convolve(self, call: Call, x: np.ndarray, y: np.ndarray, bias: np.ndarray | None) -> None:
-        self._spread(call, self._plan.by_channel(x), y)
+        self._spread(call, self._plan.by_channel(x), y, is_forward=True)
         if bias is not None:
             self._plan.by_channel(y).T[...] += bias
         if self._relu:
@@ -129,7 +140,7 @@ class _Transposed(_Convolution):
         # Selection may keep this factor after autograd has freed `dy`.
         heads = plan.pad(dy) if plan.is_padded and plan.geometry is None else dy.copy()
         if dx is not None:
-            self._gather(call, heads, dx)
+            self._gather(call, heads, dx, is_forward=False)
         if not call.learns[0]:
             return None
         x = plan.by_channel(call.saved.x.load())

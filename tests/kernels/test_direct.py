@@ -107,8 +107,8 @@ def by_winograd(w, window, x, dy, bias, band):
         plan = windows.unfolding.__wrapped__(window, x.shape, dy.shape[2:], w.rows)
     x, dy = (np.moveaxis(a, 0, -1).copy() if plan.batch_last else a for a in (x, dy))
     y, dx, heads = np.full_like(dy, np.nan), np.full_like(x, np.nan), plan.by_channel(dy)
-    kernels.convolve(w, plan.features(x), plan.by_channel(y), 1, False, bias, True, 0)
-    kernels.convolve(w, heads, plan.features(dx), 1, True, None, False, plan.taps)
+    kernels.loops().matmul(w, plan.features(x), plan.by_channel(y), 1, False, bias, True, 0)
+    kernels.loops().matmul(w, heads, plan.features(dx), 1, True, None, False, plan.taps)
     slopes = np.ones((len(band), w.cols), "f")
     kernels.outer(w, heads, plan.features(x), band.start, slopes)
     return *(np.moveaxis(a, -1, 0) if plan.batch_last else a for a in (y, dx)), slopes
@@ -127,6 +127,8 @@ def seeded(rows, cols):
 )
 @example((1, 1), False, 8, (70, 67), (9, 30))  # several blocks, shares and runs of outputs
 @example((0, 2), True, 9, (3, 50), (5, 141))
+@example((1, 1), False, 17, (5, 600), (4, 5))  # several bands of the gradient, the last one short
+@example((1, 1), True, 17, (3, 290), (4, 5))  # bands and shares together
 @settings(max_examples=25)
 def test_winograd(loops, pad, channels_last, batch, channels, space):
     window, (inner, rows) = PLAIN._replace(pad=pad, channels_last=channels_last), channels

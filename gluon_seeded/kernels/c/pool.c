@@ -15,6 +15,7 @@
 
 #define WORTH_SHARING 5e5
 #define KEPT_FLOATS (1 << 20) /* each thread keeps this much scratch, resident only where it has been used */
+#define MAPPED_FLOATS (1 << 16)
 #define LINE 64
 #define YIELDS 500 /* a fraction of a millisecond */
 
@@ -38,25 +39,30 @@ typedef struct Batch {
     atomic_int left; /* how many workers have joined it and left again */
 } Batch;
 
+float *pool_take(int64_t floats) {
+    if (floats < MAPPED_FLOATS) return calloc(floats + 1, sizeof(float));
+    void *memory = mmap(NULL, floats * sizeof(float), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+void pool_return(float *taken, int64_t floats) {
+    if (floats < MAPPED_FLOATS) free(taken);
+    else munmap(taken, floats * sizeof(float));
+}
+
 /* A thread that gets no scratch leaves the tasks to the others. */
 static void drain(Batch *batch) {
     const int kept = batch->floats <= KEPT_FLOATS;
-    const size_t size = (kept ? KEPT_FLOATS : batch->floats) * sizeof(float);
-    void *memory = kept ? pthread_getspecific(scratch_key) : NULL;
-    if (!kept) { /* mapped, since malloc would keep freed scratch in the heap of every calling thread */
-        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (memory == MAP_FAILED) return;
-    } else if (!memory) {
-        if (!(memory = malloc(size + LINE))) return;
-        pthread_setspecific(scratch_key, memory);
-    }
+    void *memory = kept ? pthread_getspecific(scratch_key) : pool_take(batch->floats);
+    if (kept && !memory) pthread_setspecific(scratch_key, memory = malloc(KEPT_FLOATS * sizeof(float) + LINE));
+    if (!memory) return;
     void *scratch = (char *)memory + -(uintptr_t)memory % LINE;
     /* Neighbouring tasks share cache lines, so a thread takes a run of them: a long one at first. */
     for (int64_t left; (left = batch->count - batch->next) > 0;) {
         const int64_t length = left / (2 * threads) + 1, first = atomic_fetch_add(&batch->next, length);
         for (int64_t i = first; i < first + length && i < batch->count; i++) batch->task(batch->job, i, scratch);
     }
-    if (!kept) munmap(memory, size);
+    if (!kept) pool_return(memory, batch->floats);
 }
 
 #ifdef __linux__

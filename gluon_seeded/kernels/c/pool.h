@@ -16,4 +16,8 @@ void pool_allow_core(int core);
  * Each has `floats` of scratch. Returns 0 if there was no memory for that. */
 int pool_run(Task task, const void *job, int64_t count, double work, int64_t floats);
 
+/* Zeros for the length of a job, or NULL. Many are mapped, since malloc would keep them in the heap of every calling thread. */
+float *pool_take(int64_t floats);
+void pool_return(float *taken, int64_t floats);
+
 #endif

@@ -9,6 +9,7 @@ enum {
     POINT_LD = 32,          /* the floats of one channel at one point: the width of the products */
     POINT_OUTPUTS = 8 * MR, /* the outputs whose points are held at once */
     FILTER_ROWS = 4 * MR,   /* of the weight, in a task that transforms it */
+    BAND_ROWS = 128,        /* about the most of a gradient's task, which transforms all the source for them */
 };
 
 /* Each transform along one axis, from the `a` to the `b`. A gradient uses the last two, which transpose the two before. */
@@ -38,8 +39,8 @@ enum {
 typedef struct {
     Direct d;
     int transposed;
-    float *filters;    /* of a product: [point][outputs / MR][input][MR]. Of a gradient: [share][point][output][input]. */
-    int64_t step, ld;  /* from one point of those to the next, and from one output of a gradient to the next */
+    float *filters;   /* [point][outputs / MR][input][MR]. A gradient's task sums its own, as [point][output][input]. */
+    int64_t step, ld; /* from one point of those to the next, and from one output of a gradient to the next */
 } Winograd;
 
 /* Some squares of a block, side by side: where each of their vectors starts in the planes. */
@@ -129,9 +130,10 @@ TASK(winograd_task) {
     write_planes(d, &block, &way, 0, d->channels, output);
 }
 
-static int64_t winograd_scratch(const Direct *d, int64_t outputs) {
-    const int64_t planes = floats_of(&d->source, d->source.channels) + floats_of(&d->output, d->channels);
-    return planes + POINTS * (point_step(d->source.channels) + point_step(outputs)) + route_floats(&d->source);
+/* For a task that holds the planes of so many `outputs`, and the points of so many `at_once`. */
+static int64_t winograd_scratch(const Direct *d, int64_t outputs, int64_t at_once) {
+    const int64_t planes = floats_of(&d->source, d->source.channels) + floats_of(&d->output, outputs);
+    return planes + POINTS * (point_step(d->source.channels) + point_step(at_once)) + route_floats(&d->source);
 }
 
 static void winograd(Job *job, int transposed) {
@@ -139,69 +141,75 @@ static void winograd(Job *job, int transposed) {
     Direct *d = &g.d;
     plan_blocks(d, 2);
     g.step = odd_lines(CEIL_DIV(d->channels, MR) * MR * d->source.channels);
-    if ((job->failed = !(g.filters = calloc(POINTS * g.step, sizeof(float))))) return;
+    if ((job->failed = !(g.filters = pool_take(POINTS * g.step)))) return;
     const double size = job->w.rows * job->w.cols;
     job->failed = !(pool_run(filters_task, &g, CEIL_DIV(job->w.rows, FILTER_ROWS), 50 * size, job->w.cols) &&
-                    pool_run(winograd_task, &g, d->blocks, size * job->batch, winograd_scratch(d, POINT_OUTPUTS)));
-    free(g.filters);
+                    pool_run(winograd_task, &g, d->blocks, size * job->batch,
+                             winograd_scratch(d, d->channels, POINT_OUTPUTS)));
+    pool_return(g.filters, POINTS * g.step);
 }
 
-/* One share of the blocks. Here the sums run over the squares, so the source's points are transposed. */
+/* Turn one output's sums into a row of the gradient. */
+static void taps_of_points(const Winograd *g, const float *points, float *row) {
+    const int64_t inner = g->d.source.channels, step = g->step;
+    const int64_t channel = g->d.geometry->channels_last ? 1 : 9, tap = g->d.geometry->channels_last ? inner : 1;
+    for (int64_t c = 0; c < inner; c++)
+        TRANSFORM(float, TO_TAPS, 4, points[c + (4 * i + j) * step], 3, row[c * channel + (3 * i + j) * tap]);
+}
+
+/* A band of the rows, for one share of the blocks. The sums run over the squares, so the source's points are transposed. */
 TASK(winograd_outer_task) {
     const Winograd *g = data;
     const Direct *d = &g->d;
-    const int64_t inputs = d->source.channels;
-    float *panel = memset(scratch, 0, POINT_LD * g->ld * sizeof(float)), *sums = g->filters + index * POINTS * g->step;
-    float *source = panel + POINT_LD * g->ld, *output = source + floats_of(&d->source, inputs);
-    float *in = output + floats_of(&d->output, d->channels), *out = in + POINTS * point_step(inputs);
-    float *room = out + POINTS * point_step(d->channels);
+    const Job *job = d->job;
+    const int64_t inputs = d->source.channels, share = index % d->shares, cols = job->w.cols;
+    const int64_t top = index / d->shares * d->part, rows = MIN(d->part, d->channels - top);
+    float *sums = scratch, *panel = sums + POINTS * g->step, *source = panel + POINT_LD * g->ld;
+    float *output = source + floats_of(&d->source, inputs), *in = output + floats_of(&d->output, d->part);
+    float *out = in + POINTS * point_step(inputs), *room = out + POINTS * point_step(rows);
+    memset(sums, 0, (source - sums) * sizeof(float));
     memset(out, 0, (room - out) * sizeof(float)); /* leftovers past the last channel could be slow subnormals */
     Way way;
     Squares s;
-    for (int64_t b = d->blocks * index / d->shares; b < d->blocks * (index + 1) / d->shares; b++) {
+    for (int64_t b = d->blocks * share / d->shares; b < d->blocks * (share + 1) / d->shares; b++) {
         const Block block = block_of(d, b);
         open_way(d, &d->source, &block, 0, room, &way);
         read_planes(d, &d->source, &block, &way, 0, inputs, source);
         open_way(d, &d->output, &block, 0, room, &way);
-        read_planes(d, &d->output, &block, &way, d->first, d->channels, output);
+        read_planes(d, &d->output, &block, &way, d->first + top, rows, output);
         for (int64_t first = 0; open_squares(&s, d, &block, first); first += s.count) {
             points_of_source(d, &s, inputs, source, in);
-            points_of_output(d, &s, d->channels, output, out);
+            points_of_output(d, &s, rows, output, out);
             for (int p = 0; p < POINTS; p++) {
                 transpose_block(in + p * point_step(inputs), POINT_LD, inputs, s.count * BROAD, panel, g->ld);
-                for (int64_t i = 0; i < d->channels; i += MR)
-                    multiply(out + p * point_step(d->channels) + i * POINT_LD, POINT_LD, 1, panel, g->ld,
-                             s.count * BROAD, inputs, sums + p * g->step + i * g->ld, g->ld, 1);
+                for (int64_t i = 0; i < rows; i += MR)
+                    multiply(out + p * point_step(rows) + i * POINT_LD, POINT_LD, 1, panel, g->ld, s.count * BROAD, inputs,
+                             sums + p * g->step + i * g->ld, g->ld, 1);
             }
         }
     }
+    float *band = (share ? job->second + (share - 1) * d->channels * cols : job->out) + top * cols;
+    for (int64_t i = 0; i < rows; i++) {
+        taps_of_points(g, sums + i * g->ld, panel);
+        move_run(panel, 1, band + i * cols, 1, cols, job->add && !share);
+    }
 }
 
-/* One row of the gradient, from the shares' points. */
-TASK(taps_task) {
-    const Winograd *g = data;
-    const Job *job = g->d.job;
-    const int64_t inner = g->d.source.channels, step = g->step;
-    const int64_t channel = g->d.geometry->channels_last ? 1 : 9, tap = g->d.geometry->channels_last ? inner : 1;
-    float *points = g->filters + index * g->ld;
-    for (int64_t p = POINTS; p < g->d.shares * POINTS; p++)
-        move_run(points + p * step, 1, points + p % POINTS * step, 1, inner, 1);
-    for (int64_t c = 0; c < inner; c++)
-        TRANSFORM(float, TO_TAPS, 4, points[c + (4 * i + j) * step], 3, scratch[c * channel + (3 * i + j) * tap]);
-    move_run(scratch, 1, job->out + index * job->w.cols, 1, job->w.cols, job->add);
-}
-
+/* A large gradient is split by rows and not by the batch, since each share of that needs room for all of it. */
 static void winograd_outer(Job *job) {
     Winograd g = {direct_of_gradient(job)};
     Direct *d = &g.d;
     plan_blocks(d, 2);
-    g.ld = CEIL_DIV(d->source.channels, 16) * 16, g.step = odd_lines(CEIL_DIV(d->channels, MR) * MR * g.ld);
-    for (d->shares = 8; d->shares > d->blocks || (d->shares > 2 && d->shares * POINTS * g.step > SUMS_FLOATS);)
-        d->shares /= 2;
-    if ((job->failed = !(g.filters = calloc(d->shares * POINTS * g.step, sizeof(float))))) return;
-    const double size = job->length * job->w.cols;
-    const int64_t scratch = POINT_LD * g.ld + winograd_scratch(d, d->channels);
-    job->failed = !(pool_run(winograd_outer_task, &g, d->shares, size * job->batch, scratch) &&
-                    pool_run(taps_task, &g, job->length, 50 * size, job->w.cols));
-    free(g.filters);
+    int64_t bands = 1;
+    while (bands * BAND_ROWS < d->channels) bands *= 2;
+    d->part = CEIL_DIV(d->channels, bands * MR) * MR, bands = CEIL_DIV(d->channels, d->part);
+    g.ld = CEIL_DIV(d->source.channels, 16) * 16, g.step = odd_lines(d->part * g.ld);
+    const int64_t most = MAX(bands > 1 ? 1 : 2, SUMS_FLOATS / (bands * POINTS * g.step));
+    for (d->shares = 8; d->shares > MIN(d->blocks, most);) d->shares /= 2;
+    const int64_t size = job->length * job->w.cols, others = (d->shares - 1) * size;
+    if ((job->failed = !(job->second = pool_take(others)))) return;
+    job->failed = !pool_run(winograd_outer_task, &g, bands * d->shares, (double)size * job->batch,
+                            POINTS * g.step + POINT_LD * g.ld + winograd_scratch(d, d->part, d->part));
+    for (int64_t i = 0; i < others && !job->failed; i += size) move_run(job->second + i, 1, job->out, 1, size, 1);
+    pool_return(job->second, others);
 }
