@@ -23,6 +23,7 @@ SMALLEST = 1 << 15
 """Fewer values than this come from malloc."""
 _REGION = 1 << 28  # bytes that are mapped at once; a page is resident only once it has been used
 _UNIT = 1 << 21  # bytes of a huge page, which would be split if less were given back
+_GAPS = 1 << 24  # bytes that may be resident beyond the most that was ever lent
 
 
 class _Region:
@@ -67,6 +68,7 @@ class _Region:
 
 
 _regions: list[_Region] = []
+_most_lent = 0
 _lent: dict[int, tuple[weakref.ref, _Region, int, int]] = {}
 # An array's death only adds to this queue. Python code that ran then could swallow a Ctrl-C.
 _returned: deque[weakref.ref] = deque()
@@ -93,6 +95,7 @@ def empty(shape: tuple[int, ...]) -> np.ndarray:
         array: np.ndarray = np.ndarray(shape, np.float32, region.memory, start + shift)
         reference = weakref.ref(array, _returned.append)
         _lent[id(reference)] = reference, region, start, start + size
+        _release_gaps()
     return array
 
 
@@ -103,6 +106,15 @@ def _take(size: int) -> tuple[_Region, int]:
     _regions[:] = [region for region in _regions if region.lent]
     _regions.append(_Region(max(size, _REGION)))
     return _take(size)
+
+
+def _release_gaps() -> None:
+    """An array that fits no gap takes new pages, so the gaps' pages would add to the peak."""
+    global _most_lent
+    _most_lent = max(_most_lent, sum(region.lent for region in _regions))
+    excess = sum(len(region.touched) for region in _regions) * _UNIT - _most_lent - _GAPS
+    if excess > 0:
+        release_some(excess)
 
 
 def collect() -> None:

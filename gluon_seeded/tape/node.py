@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from .op import Call, Gradients, Op, Shape
 from .saved import Kept, Saved, Value
 
 _TEMPORARIES = 3  # arrays that an op may take from the pool, or stock operators beside a node
+_large_turn = threading.Lock()
 
 
 def run(
@@ -104,10 +106,9 @@ class _Node:
             shapes += [vector.shape for vector in call.vectors]
         if not sources:
             return results
-        is_known = arrays.is_host(self.steps[0].call.ctx)
-        self._after_pass = graph.record(
-            sources, results, self._backward, shapes if is_known else None
-        )
+        is_host = arrays.is_host(self.steps[0].call.ctx)
+        backward = self._backward_in_turn if is_host and self._is_large else self._backward
+        self._after_pass = graph.record(sources, results, backward, shapes if is_host else None)
         return [graph.dense_gradient(results[0], last.shapes[0])] if matrix else results
 
     def remember(
@@ -118,6 +119,11 @@ class _Node:
         if is_worthwhile and topology.name_of(results[0]):
             layouts.vouch_for(results[0])
             self._origin = inputs.Origin(results[0], outputs[0], remade) if remade else None
+
+    def _backward_in_turn(self, heads: Sequence[np.ndarray], gradients: Gradients) -> None:
+        """MXNet would run a block's branches at once: no sooner, and with the arrays of both."""
+        with _large_turn:
+            self._backward(heads, gradients)
 
     def _backward(self, heads: Sequence[np.ndarray], gradients: Gradients) -> None:
         """Last op first. Each one's gradients and saved values are freed before the next runs."""
