@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._mx import memory
 from . import buffers
 
-_SLACK = 1 << 25  # bytes of free pages that are cheaper to keep than to fault in at every step
+_SLACK = 1 << 24  # bytes of free pages that are cheaper to keep than to fault in at every step
 
 
 class _Reading(NamedTuple):

@@ -23,11 +23,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
 static pthread_key_t scratch_key;
 static atomic_int threads = 1;
-static atomic_flag taken = ATOMIC_FLAG_INIT; /* held by one caller at a time, which alone may change the next four variables */
+static atomic_flag taken = ATOMIC_FLAG_INIT; /* held by one caller at a time, which alone may change the next five variables */
 static int workers;                          /* started so far */
 static pthread_t *ids;
 static int vacated; /* the core that the workers keep off */
 static struct Batch *current;
+static void *callers_scratch; /* MXNet calls from several threads in turn, which would else each fill their own */
 static atomic_int seats; /* how many more may join the current batch */
 static atomic_int sleepers;
 
@@ -50,11 +51,17 @@ void pool_return(float *taken, int64_t floats) {
     else munmap(taken, floats * sizeof(float));
 }
 
+static void *new_scratch(void) { return malloc(KEPT_FLOATS * sizeof(float) + LINE); }
+
+static void *own_scratch(void) {
+    if (!pthread_getspecific(scratch_key)) pthread_setspecific(scratch_key, new_scratch());
+    return pthread_getspecific(scratch_key);
+}
+
 /* A thread that gets no scratch leaves the tasks to the others. */
-static void drain(Batch *batch) {
+static void drain(Batch *batch, void *memory) {
     const int kept = batch->floats <= KEPT_FLOATS;
-    void *memory = kept ? pthread_getspecific(scratch_key) : pool_take(batch->floats);
-    if (kept && !memory) pthread_setspecific(scratch_key, memory = malloc(KEPT_FLOATS * sizeof(float) + LINE));
+    if (!kept) memory = pool_take(batch->floats);
     if (!memory) return;
     void *scratch = (char *)memory + -(uintptr_t)memory % LINE;
     /* Neighbouring tasks share cache lines, so a thread takes a run of them: a long one at first. */
@@ -90,7 +97,7 @@ static void *serve(void *unused) {
         int open = seats;
         if (open > 0 && atomic_compare_exchange_strong(&seats, &open, open - 1)) {
             Batch *batch = current;
-            drain(batch);
+            drain(batch, own_scratch());
             batch->left++;
             idle = 0;
         } else if (idle < YIELDS) {
@@ -141,6 +148,7 @@ int pool_run(Task task, const void *job, int64_t count, double work, int64_t flo
     const int shared = helpers > 0 && work >= WORTH_SHARING && !atomic_flag_test_and_set(&taken);
     if (shared) {
         if (workers < helpers) hire(helpers);
+        if (!callers_scratch) callers_scratch = new_scratch();
         make_way();
         current = &batch;
         seats = helpers;
@@ -150,7 +158,7 @@ int pool_run(Task task, const void *job, int64_t count, double work, int64_t flo
             pthread_cond_broadcast(&posted);
         }
     }
-    drain(&batch);
+    drain(&batch, shared ? callers_scratch : own_scratch());
     if (shared) {
         const int joined = helpers - atomic_exchange(&seats, 0);
         for (int64_t idle = 0; batch.left < joined; idle++) idle < 10 * YIELDS ? sched_yield() : usleep(100);
