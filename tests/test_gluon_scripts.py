@@ -78,6 +78,34 @@ def test_dataloader_workers_fork_during_backward():
     )
 
 
+def test_a_fork_waits_for_the_backward_of_another_thread():
+    run_script("""
+        import faulthandler, os, threading, time
+        from gluon_seeded.ops.dense import Dense
+        faulthandler.dump_traceback_later(40, exit=True)
+        stock, started, ended = Dense.backward, threading.Event(), threading.Event()
+
+        def slow(op, *arguments):
+            started.set()
+            time.sleep(0.3)
+            gs.tape.buffers.release()  # as a node does, with the pool's lock
+            sources = stock(op, *arguments)
+            ended.set()
+            return sources
+
+        Dense.backward, layer = slow, gs.nn.Dense(4, in_units=8, budget=0.5)
+        layer.initialize()
+        with autograd.record():
+            y = layer(nd.ones((2, 8)))
+        (thread := threading.Thread(target=y.backward)).start()
+        started.wait()
+        if not (child := os.fork()):
+            os._exit(not ended.is_set())
+        assert os.waitpid(child, 0)[1] == 0
+        thread.join()
+    """)
+
+
 class Mixed(gluon.Block):
     def __init__(self):
         super().__init__()

@@ -372,7 +372,12 @@ _CALLBACKS = (_Callback * 2)(
 ctypes.pythonapi.Py_IncRef(ctypes.py_object((_nodes, _CALLBACKS, _run_backward)))
 
 
-# fork() holds the GIL while MXNet drains its engine, which another thread's pass would never allow.
-os.register_at_fork(
-    before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
-)
+def hold_over_fork(lock: threading.RLock) -> None:
+    """Let no fork() happen during another thread's pass, or while that thread has this lock.
+
+    fork() holds the GIL while MXNet drains its engine, which such a pass would never allow.
+    """
+    for each in (lock, _turn):  # fork() takes the last first, and a pass may need `lock` to end
+        os.register_at_fork(
+            before=each.acquire, after_in_parent=each.release, after_in_child=each.release
+        )

@@ -11,13 +11,14 @@ import contextlib
 import itertools
 import math
 import mmap
-import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
+
+from .._mx import graph
 
 SMALLEST = 1 << 15
 """Fewer values than this come from malloc."""
@@ -75,11 +76,7 @@ _returned: deque[weakref.ref] = deque()
 # Arrays that all began on a page would compete for the same sets of the cache.
 _shifts = itertools.cycle(range(0, 7 * 576, 576))
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire,
-    after_in_parent=_lock.release,
-    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
+graph.hold_over_fork(_lock)
 
 
 def empty(shape: tuple[int, ...]) -> np.ndarray:
