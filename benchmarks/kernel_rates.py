@@ -58,9 +58,10 @@ def winograd(w: Matrix, image: np.ndarray, plan: Unfolding) -> dict[str, Kernel]
     """These count the multiplications of the plain product, so they can pass the peak."""
     x, dx = plan.features(image), plan.features(image.copy())
     y, dy = (plan.by_channel(image.copy()) for _ in range(2))
+    product = kernels.loops().matmul
     calls = {
-        "Winograd": partial(kernels.convolve, w, x, y, 1, False, None, False, 0),
-        "Winograd, transposed": partial(kernels.convolve, w, dy, dx, 1, True, None, False, 9),
+        "Winograd": partial(product, w, x, y, 1, False, None, False, 0),
+        "Winograd, transposed": partial(product, w, dy, dx, 1, True, None, False, 9),
         "Winograd, whole gradient": partial(kernels.outer, w, dy, x, 0, ones(*w.shape), 1, False),
     }
     return {f"the same: {name}": (2 * w.cols * y.size, run) for name, run in calls.items()}
