@@ -26,7 +26,7 @@ _LAYERS = {*_WEIGHTED, "BatchNorm", "LayerNorm", "Pooling"}
 _FREE = {"null", "Activation", "relu", "clip", "Concat", "Flatten", "Dropout", "_copy"}
 _FREE |= {"elemwise_add", "broadcast_add", "_npi_add", "_npx_relu", "_npi_concatenate"}
 """Operators that a plan can take along."""
-_PACKING = {"Reshape", "_rnn_param_concat"}  # a recurrent layer's trace has one for each weight
+_PACKING = {"Reshape", "_rnn_param_concat", "_zeros", "SwapAxis"}  # in a recurrent layer's trace
 
 
 class _Choice(NamedTuple):

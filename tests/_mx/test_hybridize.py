@@ -274,3 +274,10 @@ def test_a_hybridized_table_grows_where_an_eager_one_does(is_tied, built):
             trainer.step(5)
         found.append(net.table.weight.indices.tolist())
     assert found[0] == found[1] and bool(built) != is_tied
+
+
+@pytest.mark.parametrize("layout", ["TNC", "NTC"])
+def test_a_recurrent_layers_own_operators_do_not_get_it_compiled(layout, built):
+    (net := gluon.nn.HybridSequential()).add(gs.rnn.LSTM(4, layout=layout, input_size=3))
+    net.initialize(), net.hybridize()
+    assert net(noise(2, 2, 3)).shape == (2, 2, 4) and not built
