@@ -43,6 +43,10 @@ class Capture:
     def withdraw(self, asker: object) -> None:
         self._askers.pop(asker, None)
 
+    @property
+    def keeps_all(self) -> bool:
+        return not all(self._askers.values())
+
     def add(
         self, w: Matrix, source: Source, replica: int, sweep: int, use: int, overwrite: bool
     ) -> None:
@@ -57,7 +61,7 @@ class Capture:
             if total is None or (overwrite and total.sweep != sweep):
                 total = self._held[replica] = _Sum()
             total.sweep = sweep
-            if any(source.rows is not None or not only for only in self._askers.values()):
+            if self.keeps_all or (self._askers and source.rows is not None):
                 total.terms[sweep, use, len(total.terms)] = source.kept(w, total.spill)
 
     def sources(self) -> list[Source]:

@@ -8,7 +8,7 @@ import numpy as np
 
 import mxnet as mx
 
-from .._mx import arrays, graph
+from .._mx import arrays, graph, memory
 from ..core import Matrix
 from ..core.sources import Source
 from .storage import Slice
@@ -68,3 +68,5 @@ class Use:
             weight.missed_a_gradient &= not overwrite
             if weight.movable:
                 weight.capture.add(w, source, *turn)
+                if weight.capture.keeps_all:  # sources pile up, so this pass sets the peak
+                    memory.release_freed_if_large(4 * w.size)
