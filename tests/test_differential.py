@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 from helpers import Residual, assert_close, copy_into, noise
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -22,6 +22,14 @@ PARTS = st.sampled_from(["conv", "tied", "fork", "norm", "pool", "residual", "re
 MEMORY = st.sampled_from(["small", "shared", "recomputed", "stages"])
 ACTIONS = ["train"] * 4 + ["backward", "forward", "accumulate", "freeze", "zero", "inspect"]
 ACTIONS += ["save", "load", "parameters"]
+
+
+def has_near_tie(x):
+    """Whether rounding may decide which pixel of a window is the largest, and gets the gradient."""
+    padded = np.pad(x.asnumpy(), [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-1e9)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    *_, second, first = np.sort(windows.reshape(-1, 9)).T
+    return ((first > second) & (first < second + 2e-6)).any()
 
 
 class Net(gluon.Block):
@@ -50,11 +58,13 @@ class Net(gluon.Block):
                 self.body[-1].add(first := layer("Conv2D", budget, 8, 3, **shape))
                 if part == "tied":
                     self.body[-1].add(layer("Conv2D", budget, 8, 3, **shape, params=first.params))
-        self.head = layer("Dense", head, 3)
+        self.head, self.is_seeded = layer("Dense", head, 3), seeded
         self.shift = self.params.get("shift", shape=(1, 3))  # so that something always learns
 
     def forward(self, x):
         for part, block in zip(self.parts, self.body):
+            if part in ("fork", "pool") and autograd.is_recording() and not self.is_seeded:
+                assume(not has_near_tie(x))
             if part == "fork":
                 x = nd.Pooling(x, (3, 3), "max", pad=(1, 1)) + block(x).tanh()
             else:
