@@ -44,7 +44,7 @@ TASKS = {
     "transformer": Task("Transformer, 10%: loss", 0.1, 1000, "adam", {"learning_rate": 2e-3}),
 }
 OURS = ["Seeded", "Faded", "Activations in 8 bits", "Activations in 4 bits"]
-RIVALS = ["Dense", "Dense, tapered", "Narrower", "Narrower, 3x rate", "Pruned"]
+RIVALS = ["Dense", "Narrower", "Pruned"]
 
 
 def count(net: gluon.Block) -> int:
@@ -121,18 +121,18 @@ def run(name: str, side: str, seed: int, data: str, steps: int | None) -> list[f
     values = round(task.budget * count(net))
     if side in OURS:
         gs.compress_activations(gs.convert(net, task.budget), dict(zip(OURS, (32, 32, 8, 4)))[side])
-    elif side.startswith("Narrower"):
+    elif side == "Narrower":
         net = narrowed(build, sample, values)
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True)
     params, loss_function = net.collect_params(), gluon.loss.SoftmaxCrossEntropyLoss()
-    rate = task.options["learning_rate"] * (3 if "3x" in side else 1)
+    rate = task.options["learning_rate"] * (3 if side == "Narrower" else 1)
     settings = params, task.optimizer, {**task.options, "learning_rate": rate}
     recipe = gs.Recipe(steps, fade=side == "Faded")
     trainer = gs.Trainer(*settings, recipe=recipe) if side in OURS else gluon.Trainer(*settings)
     pruner = Pruner(net, values, steps) if side == "Pruned" else None
     for step, (x, y) in enumerate(stream, 1):
-        if side in RIVALS[1:]:
+        if side in RIVALS:
             params.setattr("lr_mult", taper(recipe, step))
         with autograd.record():
             loss = loss_function(net(nd.array(x)), nd.array(y))

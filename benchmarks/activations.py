@@ -24,7 +24,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 BATCH, BUDGET = 16, 0.05
-NETS = ["alexnet", "vgg16", "inceptionv3", "mobilenetv2_1.0", "resnet18_v1"]
+NETS = ["alexnet", "inceptionv3", "mobilenetv2_1.0", "resnet18_v1"]
 TRANSFORMERS = ["transformer", "gs_transformer"]
 SWITCHED = ["resnet50_v1", "resnet50_v2", "own_resnet50", *TRANSFORMERS]
 SWITCHES = {

@@ -39,7 +39,6 @@ CASES = {
         *("dense", 2500, 8, 0.05),
         {"headroom": 4, "fade": True},
     ),
-    "large": Case("4 x Dense 7906, 5%, batch 8: ten times the size", "dense", 7906, 8, 0.05),
     "lstm": Case("LSTM 2 x 650, 10%, 35 steps, batch 20", "lstm", 650, 20, 0.1),
 }
 

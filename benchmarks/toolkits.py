@@ -110,10 +110,9 @@ USUAL = [
     "ssd_512_resnet50_v1_voc",
     "fcn_resnet50_voc",
     "simple_pose_resnet18_v1b",
-    "r2plus1d_resnet18_kinetics400",
     "bert_12_768_12",
 ]
-"""One for each task. All of them would take a quarter of an hour."""
+"""One for each task but video, which is slow. All of them would take a quarter of an hour."""
 
 
 def transformer(words: Any) -> gluon.Block:
