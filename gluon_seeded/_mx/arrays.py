@@ -76,9 +76,13 @@ def sample(values: np.ndarray) -> int:
     return zlib.crc32(flat[:: len(flat) // 4096 | 1].tobytes() + flat[-1:].tobytes())
 
 
+def wait_until_unused(array: nd.NDArray) -> None:
+    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+
+
 def writable(array: nd.NDArray) -> np.ndarray:
     """`view`, once every operator queued on the array has finished."""
-    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+    wait_until_unused(array)
     return view(array)
 
 

@@ -186,6 +186,9 @@ class Plan:
     def _log(
         self, function: Callable[..., Any], given: Sequence[nd.NDArray], found: list[nd.NDArray]
     ) -> list[Slot]:
+        for x in given:  # MKLDNN's operators may replace a weight's memory while it is copied
+            if id(x) not in deferred.slots and x.ndim > 1:
+                arrays.wait_until_unused(x)
         with dispatch.outside(), autograd.pause():
             constants = [None if x.dtype == np.float32 else x.copy() for x in given]
         arguments = [self.slot(x, now.block) if c is None else c for x, c in zip(given, constants)]

@@ -309,3 +309,20 @@ def test_every_op_can_be_compressed_and_recomputed(auto, sharing):
     exact = gradients()
     gs.recompute(gs.compress_activations(net, 16), auto)
     assert 0 < np.linalg.norm(gradients() - exact) < 1e-3 * np.linalg.norm(exact)
+
+
+def test_a_stock_weight_is_not_read_while_mkldnn_changes_its_layout():
+    """It does so behind a convolution that predicts, and undoes it behind one that trains."""
+    run_script("""
+        stock = gluon.nn.Conv2D(256, 3, in_channels=256, use_bias=False)
+        (net := gluon.nn.Sequential()).add(gs.nn.Conv2D(256, 1, in_channels=1), stock)
+        gs.recompute(net).initialize()
+        x = noise(1, 1, 3, 3)
+        expected = stock.weight.data().sum((0, 2, 3)).asnumpy()
+        for _ in range(30):
+            net(x).wait_to_read()
+            with autograd.record():
+                y = net(x)
+            y.backward()
+            assert_close(net[0].bias.grad(), expected)
+    """)
