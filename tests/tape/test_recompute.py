@@ -319,7 +319,7 @@ def test_a_stock_weight_is_not_read_while_mkldnn_changes_its_layout():
         gs.recompute(net).initialize()
         x = noise(1, 1, 3, 3)
         expected = stock.weight.data().sum((0, 2, 3)).asnumpy()
-        for _ in range(30):
+        for _ in range(100):
             net(x).wait_to_read()
             with autograd.record():
                 y = net(x)
